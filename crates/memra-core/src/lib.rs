@@ -1,0 +1,5 @@
+//! Devices, streams and events.
+
+mod dtype;
+
+pub use dtype::DType;
