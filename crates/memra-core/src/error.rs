@@ -1,0 +1,133 @@
+use crate::DeviceId;
+
+/// The result of a call into this crate.
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// Why a device operation failed.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[non_exhaustive]
+pub enum Error {
+    /// The driver library is missing or too old, or sees no GPU.
+    #[error("CUDA is not available: {reason}")]
+    CudaUnavailable {
+        /// What is missing.
+        reason: String,
+    },
+    /// The ordinal names no GPU.
+    #[error("there is no cuda:{ordinal}: this machine has {count} CUDA device(s)")]
+    NoSuchDevice {
+        /// The ordinal asked for.
+        ordinal: usize,
+        /// How many GPUs the driver sees.
+        count: usize,
+    },
+    /// A driver call returned a failure.
+    #[error("{call} failed with {} ({code})", status_name(*.code))]
+    Driver {
+        /// The driver function.
+        call: &'static str,
+        /// Its `CUresult`.
+        code: u32,
+    },
+    /// An allocation was refused.
+    #[error("cannot allocate {bytes} bytes of {what} memory")]
+    OutOfMemory {
+        /// `"device"` or `"host"`.
+        what: &'static str,
+        /// The size asked for.
+        bytes: usize,
+    },
+    /// A stream, kernel or graph belongs to another device or context.
+    #[error("{what} belongs to {actual}, not to {expected}")]
+    WrongDevice {
+        /// What was passed.
+        what: &'static str,
+        /// The device that the operation is for.
+        expected: DeviceId,
+        /// The device of what was passed.
+        actual: DeviceId,
+    },
+    /// CUDA's per-thread stream was used away from the thread that adopted it.
+    #[error("the per-thread stream was adopted on another thread, where it is a different stream")]
+    WrongThread,
+    /// This device cannot do what was asked.
+    #[error("this device does not support {what}")]
+    Unsupported {
+        /// What was asked.
+        what: &'static str,
+    },
+}
+
+/// What a caller can do about an error. Every Memra error has a `kind`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum ErrorKind {
+    /// A resource is short now. The same call may succeed later.
+    TryLater,
+    /// The arguments are wrong. The same call will fail again.
+    Invalid,
+    /// Data failed its check and was not accepted.
+    Corrupt,
+    /// The device faulted. Nothing more will run in its context.
+    DeviceLost,
+    /// This machine lacks what the call needs.
+    Unavailable,
+}
+
+impl Error {
+    /// What a caller can do about this error.
+    pub fn kind(&self) -> ErrorKind {
+        match self {
+            Self::CudaUnavailable { .. } | Self::Unsupported { .. } => ErrorKind::Unavailable,
+            Self::OutOfMemory { .. } => ErrorKind::TryLater,
+            Self::NoSuchDevice { .. } | Self::WrongDevice { .. } | Self::WrongThread => {
+                ErrorKind::Invalid
+            }
+            Self::Driver { code, .. } => status(*code).map_or(ErrorKind::Invalid, |(_, kind)| kind),
+        }
+    }
+}
+
+fn status_name(code: u32) -> &'static str {
+    status(code).map_or("a CUDA error", |(name, _)| name)
+}
+
+/// Names from `cuda.h`. The driver could name them, but an error must print where there is none.
+fn status(code: u32) -> Option<(&'static str, ErrorKind)> {
+    use ErrorKind::{DeviceLost, Invalid, TryLater, Unavailable};
+    Some(match code {
+        1 => ("CUDA_ERROR_INVALID_VALUE", Invalid),
+        2 => ("CUDA_ERROR_OUT_OF_MEMORY", TryLater),
+        4 => ("CUDA_ERROR_DEINITIALIZED", DeviceLost),
+        34 => ("CUDA_ERROR_STUB_LIBRARY", Unavailable),
+        46 => ("CUDA_ERROR_DEVICE_UNAVAILABLE", Unavailable),
+        100 => ("CUDA_ERROR_NO_DEVICE", Unavailable),
+        201 => ("CUDA_ERROR_INVALID_CONTEXT", Invalid),
+        214 => ("CUDA_ERROR_ECC_UNCORRECTABLE", DeviceLost),
+        217 => ("CUDA_ERROR_PEER_ACCESS_UNSUPPORTED", Unavailable),
+        220 => ("CUDA_ERROR_NVLINK_UNCORRECTABLE", DeviceLost),
+        221 => ("CUDA_ERROR_JIT_COMPILER_NOT_FOUND", Unavailable),
+        222 => ("CUDA_ERROR_UNSUPPORTED_PTX_VERSION", Unavailable),
+        400 => ("CUDA_ERROR_INVALID_HANDLE", Invalid),
+        500 => ("CUDA_ERROR_NOT_FOUND", Invalid),
+        700 => ("CUDA_ERROR_ILLEGAL_ADDRESS", DeviceLost),
+        701 => ("CUDA_ERROR_LAUNCH_OUT_OF_RESOURCES", Invalid),
+        702 => ("CUDA_ERROR_LAUNCH_TIMEOUT", DeviceLost),
+        709 => ("CUDA_ERROR_CONTEXT_IS_DESTROYED", DeviceLost),
+        710 => ("CUDA_ERROR_ASSERT", DeviceLost),
+        714 => ("CUDA_ERROR_HARDWARE_STACK_ERROR", DeviceLost),
+        715 => ("CUDA_ERROR_ILLEGAL_INSTRUCTION", DeviceLost),
+        716 => ("CUDA_ERROR_MISALIGNED_ADDRESS", DeviceLost),
+        717 => ("CUDA_ERROR_INVALID_ADDRESS_SPACE", DeviceLost),
+        718 => ("CUDA_ERROR_INVALID_PC", DeviceLost),
+        719 => ("CUDA_ERROR_LAUNCH_FAILED", DeviceLost),
+        801 => ("CUDA_ERROR_NOT_SUPPORTED", Unavailable),
+        803 => ("CUDA_ERROR_SYSTEM_DRIVER_MISMATCH", Unavailable),
+        900 => ("CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED", Invalid),
+        901 => ("CUDA_ERROR_STREAM_CAPTURE_INVALIDATED", Invalid),
+        907 => ("CUDA_ERROR_CAPTURED_EVENT", Invalid),
+        911 => ("CUDA_ERROR_EXTERNAL_DEVICE", DeviceLost),
+        999 => ("CUDA_ERROR_UNKNOWN", DeviceLost),
+        _ => return None,
+    })
+}

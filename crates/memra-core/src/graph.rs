@@ -1,0 +1,65 @@
+use crate::cuda::{Handle, call, output, sys};
+use crate::{Device, Error, Result, Stream};
+
+/// Work captured from a CUDA stream, ready to be replayed.
+#[derive(Debug)]
+pub struct Graph {
+    device: Device,
+    raw: Handle<sys::CUgraphExec>,
+}
+
+impl Stream {
+    /// Captures what `work` queues on this stream instead of running it. CUDA only.
+    ///
+    /// The capture is in CUDA's strictest mode, the global one, as PyTorch's is by default.
+    pub fn capture<E: From<Error>>(
+        &self,
+        work: impl FnOnce() -> Result<(), E>,
+    ) -> Result<Graph, E> {
+        let mode = sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_GLOBAL;
+        // SAFETY: the stream is alive.
+        self.enqueue(|stream| unsafe { call!(cuStreamBeginCapture_v2(stream, mode)) })?;
+        let queued = work();
+        // SAFETY: each call writes one handle, and the template is not used once it is destroyed.
+        let raw = self.enqueue(|stream| unsafe {
+            let template = output(|template| call!(cuStreamEndCapture(stream, template)))?;
+            let raw = output(|raw| call!(cuGraphInstantiateWithFlags(raw, template, 0)));
+            let _ = call!(cuGraphDestroy(template));
+            raw
+        });
+        let graph = raw.map(|raw| Graph { device: self.device().clone(), raw: Handle(raw) });
+        queued?;
+        Ok(graph?)
+    }
+
+    /// Whether work queued now would be captured into a graph instead of run.
+    pub fn is_capturing(&self) -> Result<bool> {
+        if !self.device().is_cuda() {
+            return Ok(false);
+        }
+        // SAFETY: the call writes one status.
+        let status = self
+            .enqueue(|stream| unsafe { output(|out| call!(cuStreamIsCapturing(stream, out))) })?;
+        Ok(status != sys::CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE)
+    }
+
+    /// Queues one replay of `graph`.
+    ///
+    /// # Safety
+    ///
+    /// Everything that the captured work touches must be valid and free of races until it has run.
+    pub unsafe fn replay(&self, graph: &Graph) -> Result<()> {
+        self.device().check_owns("the graph", graph.device.id())?;
+        // SAFETY: the graph is alive, and the caller vouches for its memory.
+        self.enqueue(|stream| unsafe { call!(cuGraphLaunch(graph.raw.0, stream)) })
+    }
+}
+
+impl Drop for Graph {
+    fn drop(&mut self) {
+        if let Ok(context) = self.device.context() {
+            // SAFETY: the graph is ours. The driver defers the release while a replay is in flight.
+            let _ = context.beside_capture(|| unsafe { call!(cuGraphExecDestroy(self.raw.0)) });
+        }
+    }
+}

@@ -1,0 +1,164 @@
+use std::ptr::NonNull;
+
+use crate::cuda::{call, output, sys};
+use crate::device::Backend;
+use crate::mapping::Mapping;
+use crate::{Device, Error, Result};
+
+const OUT_OF_MEMORY: u32 = 2;
+
+/// One allocation of a device's memory, aligned to 256 bytes, with unspecified contents.
+///
+/// It tracks no work in flight, so only `unsafe` code can use it. `memra-tensor` wraps it safely.
+#[derive(Debug)]
+pub struct DeviceMemory {
+    device: Device,
+    address: u64,
+    len: usize,
+    host: Option<Mapping>,
+}
+
+impl Device {
+    /// Allocates `bytes` bytes of this device's memory. Zero is allowed.
+    pub fn alloc(&self, bytes: usize) -> Result<DeviceMemory> {
+        let (address, host) = match self.backend() {
+            Backend::Cuda(context) => {
+                // SAFETY: the call writes one address.
+                let allocate = || unsafe { output(|out| call!(cuMemAlloc_v2(out, bytes.max(1)))) };
+                (context.beside_capture(allocate).map_err(name_size("device", bytes))?, None)
+            }
+            _ => {
+                let mapping = self.map("cuMemAlloc", bytes)?;
+                (mapping.start().as_ptr() as u64, Some(mapping))
+            }
+        };
+        Ok(DeviceMemory { device: self.clone(), address, len: bytes, host })
+    }
+
+    fn map(&self, _call: &'static str, bytes: usize) -> Result<Mapping> {
+        #[cfg(feature = "testing")]
+        if let Backend::Simulated(simulator) = self.backend() {
+            simulator.call(_call, self.id())?;
+        }
+        Mapping::new(bytes)
+    }
+
+    /// Freeing CUDA memory waits for the device. The simulator does likewise, and stays sound.
+    fn before_free(&self) {
+        #[cfg(feature = "testing")]
+        if let Backend::Simulated(simulator) = self.backend() {
+            simulator.drain();
+        }
+    }
+}
+
+impl DeviceMemory {
+    /// The device address of the first byte.
+    pub fn address(&self) -> u64 {
+        self.address
+    }
+
+    /// The size in bytes.
+    pub fn len(&self) -> usize {
+        self.len
+    }
+
+    /// Whether the size is zero.
+    pub fn is_empty(&self) -> bool {
+        self.len == 0
+    }
+
+    /// The device that owns the memory.
+    pub fn device(&self) -> &Device {
+        &self.device
+    }
+}
+
+impl Drop for DeviceMemory {
+    fn drop(&mut self) {
+        self.device.before_free();
+        if let (Ok(context), None) = (self.device.context(), &self.host) {
+            // SAFETY: the allocation is ours.
+            let _ = context.beside_capture(|| unsafe { call!(cuMemFree_v2(self.address)) });
+        }
+    }
+}
+
+/// Host memory that devices address directly: zeroed at first, page-aligned, and on huge pages
+/// where possible.
+///
+/// For a CUDA device it is pinned, cacheable, and mapped into every context at its host address.
+/// It tracks no work in flight; `memra-pinned` wraps it safely.
+#[derive(Debug)]
+pub struct HostMemory {
+    device: Device,
+    mapping: Mapping,
+    len: usize,
+}
+
+impl HostMemory {
+    /// Reserves `bytes` bytes, rounded up to a whole small page and no further.
+    pub fn new(device: &Device, bytes: usize) -> Result<Self> {
+        let mut mapping = device.map("cuMemHostRegister", bytes)?;
+        let Backend::Cuda(context) = device.backend() else {
+            return Ok(Self { device: device.clone(), mapping, len: bytes });
+        };
+        let same_address =
+            sys::CUdevice_attribute::CU_DEVICE_ATTRIBUTE_CAN_USE_HOST_POINTER_FOR_REGISTERED_MEM;
+        if context.attribute(same_address)? == 0 {
+            return Err(Error::Unsupported {
+                what: "addressing pinned memory by its host address",
+            });
+        }
+        mapping.populate();
+        let flags = sys::CU_MEMHOSTREGISTER_PORTABLE | sys::CU_MEMHOSTREGISTER_DEVICEMAP;
+        let start = mapping.start().as_ptr().cast();
+        // SAFETY: the range is our mapping, which is unregistered before it is unmapped.
+        let register = || unsafe { call!(cuMemHostRegister_v2(start, mapping.bytes(), flags)) };
+        context.beside_capture(register).map_err(name_size("host", bytes))?;
+        Ok(Self { device: device.clone(), mapping, len: bytes })
+    }
+
+    /// The first byte, for the host.
+    pub fn as_ptr(&self) -> NonNull<u8> {
+        self.mapping.start()
+    }
+
+    /// The first byte, for a device.
+    pub fn address(&self) -> u64 {
+        self.as_ptr().as_ptr() as u64
+    }
+
+    /// The size in bytes.
+    pub fn len(&self) -> usize {
+        self.len
+    }
+
+    /// Whether the size is zero.
+    pub fn is_empty(&self) -> bool {
+        self.len == 0
+    }
+
+    /// The device that the memory was pinned through.
+    pub fn device(&self) -> &Device {
+        &self.device
+    }
+}
+
+impl Drop for HostMemory {
+    fn drop(&mut self) {
+        self.device.before_free();
+        if let Ok(context) = self.device.context() {
+            let start = self.as_ptr().as_ptr().cast();
+            // SAFETY: `new` registered this range.
+            let _ = context.beside_capture(|| unsafe { call!(cuMemHostUnregister(start)) });
+        }
+    }
+}
+
+fn name_size(what: &'static str, bytes: usize) -> impl Fn(Error) -> Error {
+    move |error| match error {
+        Error::Driver { code: OUT_OF_MEMORY, .. } => Error::OutOfMemory { what, bytes },
+        other => other,
+    }
+}
