@@ -1,0 +1,23 @@
+//! The crate's public behaviour.
+
+mod access;
+mod allocations;
+#[cfg(feature = "cudarc-0-19")]
+mod cudarc;
+mod device;
+#[cfg(feature = "dlpack")]
+mod dlpack;
+mod host;
+mod layouts;
+mod providers;
+
+/// Asserts that a call fails with an error that matches a pattern.
+macro_rules! assert_refused {
+    ($call:expr, $($pattern:tt)+) => {
+        match $call.map(drop).map_err(memra_tensor::Error::from) {
+            Err(error) => assert!(matches!(error, $($pattern)+), "the wrong error: {error:?}"),
+            Ok(()) => panic!("{} was not refused", stringify!($call)),
+        }
+    };
+}
+use assert_refused;
