@@ -1,0 +1,5 @@
+//! Pinned arenas, checked transfers and waits.
+
+mod checksum;
+
+pub use checksum::Checksum;
