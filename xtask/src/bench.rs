@@ -1,0 +1,65 @@
+//! Builds the benchmark programs and runs them.
+
+use std::fmt::Write;
+use std::path::PathBuf;
+
+use anyhow::{Context, Result};
+
+use crate::bundle::{Bundle, quoted};
+use crate::{cargo, workspace_root};
+
+#[derive(Debug, clap::Args)]
+pub(crate) struct Options {
+    /// Only benchmarks whose names start with one of these.
+    names: Vec<String>,
+    /// Which programs to build: the workspace's own, or those that link a Rust peer.
+    #[arg(long, value_enum, value_delimiter = ',', default_value = "workspace")]
+    suite: Vec<Suite>,
+    /// Print one JSON object a figure instead of a table.
+    #[arg(long)]
+    json: bool,
+    /// A CSV file of the GPU samplers' times to compare with.
+    #[arg(long, value_name = "FILE")]
+    peers: Option<PathBuf>,
+    /// Write the executables and a `run` script here instead of running them.
+    #[arg(long, value_name = "DIR")]
+    bundle: Option<PathBuf>,
+}
+
+#[derive(Clone, Copy, Debug, clap::ValueEnum)]
+enum Suite {
+    Workspace,
+    Peers,
+}
+
+impl Suite {
+    fn manifest(self) -> &'static str {
+        match self {
+            Self::Workspace => "benches/suite/Cargo.toml",
+            Self::Peers => "benches/peers/Cargo.toml",
+        }
+    }
+}
+
+pub(crate) fn run(options: &Options) -> Result<()> {
+    let scratch = workspace_root().join("target/bench");
+    let mut bundle = Bundle::new(options.bundle.as_ref().unwrap_or(&scratch))?;
+    let mut flags = String::from(if options.json { " --json" } else { "" });
+    if let Some(peers) = &options.peers {
+        bundle.add_file(peers, "peers.csv").context("--peers")?;
+        flags.push_str(r#" --peers "$here/peers.csv""#);
+    }
+    let mut script = format!(
+        "#!/bin/sh\n# Runs Memra's benchmarks. Usage: run [--json] [NAME...]\nset -e\n\
+         here=$(dirname \"$0\")\n[ $# != 0 ] || set -- {}\n",
+        quoted(&options.names)
+    );
+    for suite in &options.suite {
+        let build = ["build", "--release", "--all-features", "--manifest-path", suite.manifest()];
+        for built in cargo::build(&build)? {
+            bundle.add_executable(&built.path, &built.name)?;
+            writeln!(script, r#""$here/{}"{flags} "$@""#, built.name)?;
+        }
+    }
+    bundle.finish(&script, options.bundle.is_none())
+}

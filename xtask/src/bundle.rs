@@ -1,0 +1,61 @@
+//! A folder of stripped executables with a `run` script.
+
+use std::fs;
+use std::os::unix::fs::PermissionsExt;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use anyhow::{Context, Result, ensure};
+
+const MOST_BYTES: u64 = 55 << 20;
+
+pub(crate) struct Bundle {
+    folder: PathBuf,
+    bytes: u64,
+}
+
+impl Bundle {
+    /// Starts a bundle in `folder`. Files of the same names are replaced and others left alone.
+    pub(crate) fn new(folder: &Path) -> Result<Self> {
+        fs::create_dir_all(folder)
+            .with_context(|| format!("cannot create {}", folder.display()))?;
+        Ok(Self { folder: folder.to_owned(), bytes: 0 })
+    }
+
+    pub(crate) fn add_executable(&mut self, from: &Path, name: &str) -> Result<()> {
+        let to = self.folder.join(name);
+        let stripped = Command::new("strip").arg("-o").arg(&to).arg(from).status();
+        ensure!(stripped.context("cannot run strip")?.success(), "cannot strip {}", from.display());
+        self.bytes += to.metadata()?.len();
+        Ok(())
+    }
+
+    pub(crate) fn add_file(&mut self, from: &Path, name: &str) -> Result<()> {
+        let contents = fs::read(from).with_context(|| format!("cannot read {}", from.display()))?;
+        self.bytes += contents.len() as u64;
+        Ok(fs::write(self.folder.join(name), contents)?)
+    }
+
+    /// Writes the `run` script, then runs it or says where it is.
+    pub(crate) fn finish(self, script: &str, run_now: bool) -> Result<()> {
+        let run = self.folder.join("run");
+        fs::write(&run, script)?;
+        fs::set_permissions(&run, fs::Permissions::from_mode(0o755))?;
+        if run_now {
+            let status = Command::new(&run).status()?;
+            ensure!(status.success(), "{} failed", run.display());
+            return Ok(());
+        }
+        let mebibytes = self.bytes >> 20;
+        ensure!(self.bytes <= MOST_BYTES, "the bundle is {mebibytes} MiB, over 55: select less");
+        eprintln!("Bundled {mebibytes} MiB. On the GPU host, run {}", run.display());
+        Ok(())
+    }
+}
+
+/// Quotes words for a POSIX shell.
+pub(crate) fn quoted(words: &[String]) -> String {
+    let words: Vec<_> =
+        words.iter().map(|word| format!("'{}'", word.replace('\'', r"'\''"))).collect();
+    words.join(" ")
+}
