@@ -6,7 +6,7 @@
 
 using checksum::WordKeys;
 
-// `rows` runs of `run` bytes. Mirrors `Piece` in memra-pinned/src/transfer/piece.rs.
+// `rows` runs of `run` bytes. Mirrors `Entry` in memra-pinned/src/transfer/piece.rs.
 struct alignas(16) Piece {
   uint64_t from;
   uint64_t to;  // 0 sums without copying

@@ -263,3 +263,10 @@ impl fmt::Debug for Stream {
         write!(f, "Stream({} on {})", self.0.id.1, self.0.id.0)
     }
 }
+
+/// Lets one stream stand where a stream for each of several devices is accepted.
+impl AsRef<[Stream]> for Stream {
+    fn as_ref(&self) -> &[Stream] {
+        std::slice::from_ref(self)
+    }
+}

@@ -1,6 +1,18 @@
-//! Pinned arenas, checked transfers and waits.
+#![doc = include_str!("../README.md")]
 
+mod arena;
+mod buffer;
 mod checksum;
+mod error;
+mod extents;
+mod headroom;
+mod transfer;
 pub mod wait;
 
+pub use arena::{Arena, ArenaStats};
+pub use buffer::{Blank, PinnedBuf};
 pub use checksum::Checksum;
+pub use error::Error;
+pub use extents::Extents;
+pub use headroom::Headroom;
+pub use transfer::{Copier, InFlight, Part, Piece, Route, Transfer};

@@ -1,0 +1,110 @@
+//! The checked transfer: one kernel moves a list of pieces and sums each page on the way.
+
+mod part;
+mod piece;
+mod queue;
+mod scratch;
+mod staging;
+mod twin;
+
+use std::sync::Arc;
+
+use memra_core::{Device, Kernel, Launch, Module, Ptx, Stream};
+use parking_lot::Mutex;
+pub use part::Part;
+pub use piece::Piece;
+pub use queue::{InFlight, Transfer};
+use scratch::Shelf;
+use staging::Staging;
+
+use crate::Error;
+use crate::wait::Completions;
+
+const PTX: Ptx<'static> = Ptx::new(include_str!("../ptx/transfer.sm_80.ptx"))
+    .with_sm_90(include_str!("../ptx/transfer.sm_90.ptx"));
+
+/// Runs checked transfers on one device. Clones share its kernel and scratch memory.
+#[derive(Clone, Debug)]
+pub struct Copier(Arc<Inner>);
+
+#[derive(Debug)]
+struct Inner {
+    // First, so that the work in flight has ended before the rest is dropped.
+    shelf: Shelf,
+    device: Device,
+    completions: Completions,
+    gpu: Option<Gpu>,
+    staging: Option<Mutex<Staging>>,
+}
+
+#[derive(Debug)]
+struct Gpu {
+    kernel: Kernel,
+    multiprocessors: u32,
+}
+
+/// Which way pieces go. It sets how much of the card moves them.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Route {
+    /// From pinned memory to the device. The sums are of what arrived.
+    Upload,
+    /// From the device to pinned memory. The sums are of what left.
+    Download,
+    /// Within the device.
+    Local,
+}
+
+impl Copier {
+    /// The most pages that one transfer can sum.
+    pub const MAX_PAGES: usize = 1 << 26;
+
+    /// Loads the kernel on `device`. A host device uses the kernel's vectorised twin.
+    pub fn new(device: &Device) -> Result<Self, Error> {
+        Self::with_staging(device, 0)
+    }
+
+    /// Like [`new`](Self::new), with `bytes` of device memory through which the copy engine
+    /// carries long uploads, leaving the multiprocessors to the model.
+    ///
+    /// Each half should outlast the model's longest kernel on the link: 256 MiB in all covers
+    /// kernels of 2 ms on PCIe 5.
+    pub fn with_staging(device: &Device, bytes: usize) -> Result<Self, Error> {
+        let load = || -> Result<Gpu, Error> {
+            let kernel = Module::load(device, PTX)?.kernel(c"checked_transfer")?;
+            Ok(Gpu { kernel, multiprocessors: device.multiprocessors()? })
+        };
+        let gpu = device.is_cuda().then(load).transpose()?;
+        let staging =
+            (bytes > 0).then(|| Staging::new(device, bytes).map(Mutex::new)).transpose()?;
+        let (shelf, completions) = (Shelf::default(), Completions::new(device)?);
+        Ok(Self(Arc::new(Inner { shelf, device: device.clone(), completions, gpu, staging })))
+    }
+
+    /// The device that the transfers run on.
+    pub fn device(&self) -> &Device {
+        &self.0.device
+    }
+
+    /// Starts a transfer of raw pieces on `stream`, with a sum for each of `pages` pages.
+    pub fn begin<'a>(&'a self, stream: &'a Stream, pages: usize) -> Result<Transfer<'a>, Error> {
+        self.device().check_owns("the stream", stream.device().id())?;
+        if pages > Self::MAX_PAGES {
+            return Err(Error::TooManyPages(pages));
+        }
+        if stream.is_capturing()? {
+            return Err(Error::Capturing);
+        }
+        Transfer::begin(self, stream, pages)
+    }
+}
+
+impl Gpu {
+    fn shape(&self, route: Route, entries: usize) -> Launch {
+        let (blocks, threads) = match route {
+            Route::Upload | Route::Download => (16, 512),
+            Route::Local => (self.multiprocessors * 4, 128),
+        };
+        Launch::new(blocks.min(entries as u32), threads)
+    }
+}

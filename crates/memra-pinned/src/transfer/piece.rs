@@ -1,0 +1,107 @@
+use bytemuck::{Pod, Zeroable};
+
+/// One warp moves a piece, so longer ones are cut to spread them over the card.
+const MOST_BYTES: usize = 32 << 10;
+
+/// Part of a page to move or sum: one run of bytes, or evenly spaced runs.
+///
+/// Any addresses and lengths work. Multiples of 16 are fastest.
+#[derive(Clone, Copy, Debug)]
+#[must_use]
+pub struct Piece {
+    pub(super) page: usize,
+    position: u64,
+    from: u64,
+    to: u64,
+    run: usize,
+    rows: usize,
+    strides: [u64; 3],
+}
+
+impl Piece {
+    /// The `bytes` bytes at address `from`, which belong `position` bytes into the transfer's page
+    /// number `page`. Without [`to`](Self::to), they are summed and not copied.
+    #[inline]
+    pub fn new(page: usize, position: u64, from: u64, bytes: usize) -> Self {
+        Self { page, position, from, to: 0, run: bytes, rows: 1, strides: [0; 3] }
+    }
+
+    /// Copies the bytes to this address.
+    #[inline]
+    pub fn to(self, to: u64) -> Self {
+        Self { to, ..self }
+    }
+
+    /// Makes the run the first of `rows`, each so many bytes further on in the source, the
+    /// destination and the page.
+    #[inline]
+    pub fn repeated(
+        self,
+        rows: usize,
+        from_stride: u64,
+        to_stride: u64,
+        position_stride: u64,
+    ) -> Self {
+        Self { rows, strides: [from_stride, to_stride, position_stride], ..self }
+    }
+
+    /// Cuts the piece into entries of the kernel's list.
+    #[inline]
+    pub(super) fn cut<E>(&self, mut emit: impl FnMut(Entry) -> Result<(), E>) -> Result<(), E> {
+        let narrow = self.strides.iter().all(|&stride| u32::try_from(stride).is_ok());
+        let rows_at_once =
+            if narrow && self.rows > 1 { (MOST_BYTES / self.run.max(1)).max(1) } else { 1 };
+        let mut row = 0;
+        while row < self.rows {
+            let rows = rows_at_once.min(self.rows - row);
+            let [from_stride, to_stride, position_stride] =
+                self.strides.map(|stride| if rows > 1 { stride as u32 } else { 0 });
+            let mut done = 0;
+            while done < self.run {
+                let [from, to, position] =
+                    self.strides.map(|stride| stride * row as u64 + done as u64);
+                emit(Entry {
+                    from: self.from + from,
+                    to: if self.to == 0 { 0 } else { self.to + to },
+                    position: self.position.wrapping_add(position),
+                    page: self.page as u32,
+                    run: MOST_BYTES.min(self.run - done) as u32,
+                    rows: rows as u32,
+                    from_stride,
+                    to_stride,
+                    position_stride,
+                })?;
+                done += MOST_BYTES;
+            }
+            row += rows;
+        }
+        Ok(())
+    }
+}
+
+/// A piece as the kernel reads it. Mirrors `Piece` in `kernels/transfer.cu`.
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+#[repr(C)]
+pub(super) struct Entry {
+    pub(super) from: u64,
+    /// Zero sums without copying.
+    pub(super) to: u64,
+    pub(super) position: u64,
+    pub(super) page: u32,
+    pub(super) run: u32,
+    pub(super) rows: u32,
+    pub(super) from_stride: u32,
+    pub(super) to_stride: u32,
+    pub(super) position_stride: u32,
+}
+
+impl Entry {
+    pub(super) fn bytes(&self) -> u64 {
+        u64::from(self.run) * u64::from(self.rows)
+    }
+
+    /// The address just past the last source byte.
+    pub(super) fn source_end(&self) -> u64 {
+        self.from + u64::from(self.rows - 1) * u64::from(self.from_stride) + u64::from(self.run)
+    }
+}

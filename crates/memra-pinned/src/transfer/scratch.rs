@@ -1,0 +1,77 @@
+//! The buffers that a transfer works in, kept between transfers.
+
+use memra_core::{Device, DeviceMemory, Event, HostMemory, Result};
+use parking_lot::Mutex;
+
+use super::piece::Entry;
+use crate::Checksum;
+
+/// Lists grow fourfold from the first size to the last, so that the device starts on a long
+/// transfer while the host is still listing it.
+const FIRST_LIST: usize = 1 << 10;
+const LONGEST_LIST: usize = 1 << 16;
+const FEWEST_SUMS: usize = 512;
+
+/// One transfer's buffers.
+#[derive(Debug)]
+pub(super) struct Scratch {
+    lists: Vec<HostMemory>,
+    pub(super) sums: HostMemory,
+    /// Where the kernel adds. PCIe cannot be relied on for atomics.
+    pub(super) device_sums: Option<DeviceMemory>,
+    /// When the device will have finished with all of these.
+    pub(super) busy_until: Option<Event>,
+}
+
+impl Scratch {
+    /// The transfer's list number `index`. Each is asked for after the one before it.
+    pub(super) fn list(&mut self, index: usize) -> Result<*mut [Entry]> {
+        let entries = (FIRST_LIST << (2 * index.min(8))).min(LONGEST_LIST);
+        if index == self.lists.len() {
+            self.lists.push(HostMemory::new(self.sums.device(), entries * size_of::<Entry>())?);
+        }
+        Ok(std::ptr::slice_from_raw_parts_mut(self.lists[index].as_ptr().as_ptr().cast(), entries))
+    }
+
+    fn is_idle(&self) -> bool {
+        self.busy_until.as_ref().is_none_or(|event| event.is_complete() == Ok(true))
+    }
+}
+
+/// Scratch that no transfer holds. None is freed until the end, since freeing stalls the device.
+#[derive(Debug, Default)]
+pub(super) struct Shelf(Mutex<Vec<Scratch>>);
+
+impl Shelf {
+    pub(super) fn take(&self, device: &Device, pages: usize) -> Result<Scratch> {
+        let bytes = pages.max(FEWEST_SUMS).next_power_of_two() * size_of::<Checksum>();
+        let mut shelf = self.0.lock();
+        if let Some(found) =
+            shelf.iter().rposition(|scratch| scratch.sums.len() >= bytes && scratch.is_idle())
+        {
+            return Ok(shelf.remove(found));
+        }
+        drop(shelf);
+        let device_sums = device.is_cuda().then(|| device.alloc(bytes)).transpose()?;
+        Ok(Scratch {
+            lists: Vec::new(),
+            sums: HostMemory::new(device, bytes)?,
+            device_sums,
+            busy_until: None,
+        })
+    }
+
+    pub(super) fn put(&self, scratch: Scratch) {
+        self.0.lock().push(scratch);
+    }
+}
+
+impl Drop for Shelf {
+    fn drop(&mut self) {
+        for scratch in self.0.get_mut().drain(..) {
+            if scratch.busy_until.as_ref().is_some_and(|event| event.synchronize().is_err()) {
+                std::mem::forget(scratch);
+            }
+        }
+    }
+}

@@ -1,0 +1,143 @@
+use memra_core::testing::{Fault, Rig, on_every_backend};
+use memra_core::{DType, Device, Stream};
+use memra_pinned::{Checksum, Copier, Error, Part, Piece, PinnedBuf, Route};
+use memra_tensor::Root;
+
+use crate::random_bytes;
+
+fn memory(stream: &Stream, pinned: bool, bytes: &[u8]) -> Root {
+    let mut root = match pinned {
+        true => PinnedBuf::zeroed(stream.device(), bytes.len()).unwrap().into_root(),
+        false => Root::alloc(stream.device(), bytes.len()).unwrap(),
+    };
+    root.view_mut(DType::U8, &[bytes.len()]).unwrap().upload(bytes, stream).unwrap();
+    root
+}
+
+fn address(root: &Root) -> u64 {
+    root.view(DType::U8, &[0]).unwrap().address()
+}
+
+fn contents(root: &Root, stream: &Stream) -> Vec<u8> {
+    root.view(DType::U8, &[root.extent().len()]).unwrap().download(stream).unwrap()
+}
+
+/// Moves random pieces whose sizes are multiples of `unit`, and checks them against plain slices.
+fn move_random_pieces(copier: &Copier, route: Route, unit: usize, longest_run: usize) {
+    const BYTES: usize = 3 << 20;
+    let stream = copier.device().stream().unwrap();
+    let mut rng = fastrand::Rng::with_seed((unit + longest_run) as u64);
+    let (source, mut expected) = (random_bytes(1, BYTES), vec![0xee; BYTES]);
+    let from = memory(&stream, route == Route::Upload, &source);
+    let to = memory(&stream, route == Route::Download, &expected);
+    let mut sums = [Checksum::default(); 7];
+    let mut transfer = copier.begin(&stream, sums.len()).unwrap();
+    let (mut read, mut written) = (0, 0);
+    loop {
+        let (page, position) = (rng.usize(..sums.len()), rng.usize(..1 << 33) * unit);
+        let run = rng.usize(..=longest_run / unit) * unit;
+        let rows = if rng.bool() { 1 } else { rng.usize(..(longest_run / run.max(1)).min(40) + 2) };
+        let [from_stride, to_stride, position_stride] =
+            [(); 3].map(|()| run + rng.usize(..3) * unit);
+        if read + rows * from_stride > BYTES || written + rows * to_stride > BYTES {
+            break;
+        }
+        let copied = rng.u8(..8) != 0;
+        for row in 0..rows {
+            let bytes = &source[read + row * from_stride..][..run];
+            sums[page] += Checksum::of(bytes, (position + row * position_stride) as u64);
+            if copied {
+                expected[written + row * to_stride..][..run].copy_from_slice(bytes);
+            }
+        }
+        let piece = Piece::new(page, position as u64, address(&from) + read as u64, run).repeated(
+            rows,
+            from_stride as u64,
+            to_stride as u64,
+            position_stride as u64,
+        );
+        let piece = if copied { piece.to(address(&to) + written as u64) } else { piece };
+        unsafe { transfer.push(route, piece).unwrap() };
+        (read, written) = (read + rows * from_stride, written + rows * to_stride);
+    }
+    assert_eq!(
+        transfer.finish().unwrap().checksums().unwrap(),
+        sums,
+        "{route:?} in units of {unit}"
+    );
+    assert!(contents(&to, &stream) == expected, "{route:?} in units of {unit}");
+}
+
+on_every_backend! {
+    fn pieces_of_any_shape_arrive_with_the_cpus_checksums(rig) {
+        let copier = Copier::new(rig.device()).unwrap();
+        for route in [Route::Upload, Route::Download, Route::Local] {
+            for (unit, longest_run) in [(16, 100_000), (16, 256), (4, 5000), (1, 5000)] {
+                move_random_pieces(&copier, route, unit, longest_run);
+            }
+        }
+    }
+
+    fn staged_uploads_arrive_whatever_the_buffers_size(rig) {
+        for staging in [1, 600 << 10, (1 << 20) + 77, 16 << 20] {
+            let copier = Copier::with_staging(rig.device(), staging).unwrap();
+            for (unit, longest_run) in [(16, 400_000), (16, 2000), (1, 400_000)] {
+                move_random_pieces(&copier, Route::Upload, unit, longest_run);
+            }
+        }
+    }
+
+    fn a_forgotten_ticket_still_fences_its_roots(rig) {
+        let (copier, stream) = (Copier::new(rig.device()).unwrap(), rig.device().stream().unwrap());
+        let page = random_bytes(1, 1 << 20);
+        let (from, mut to) = (memory(&stream, false, &page), memory(&stream, true, &vec![0; 1 << 20]));
+        let views = (from.view(DType::U8, &[1 << 20]), to.view_mut(DType::U8, &[1 << 20]));
+        let part = Part::new(views.0.unwrap(), views.1.unwrap()).unwrap();
+        std::mem::forget(copier.copy(&stream, Route::Download, &mut [part]).unwrap());
+        assert!(to.bytes(to.extent()).unwrap() == page);
+    }
+
+    fn a_transfer_of_nothing_completes(rig) {
+        let (copier, stream) = (Copier::new(rig.device()).unwrap(), rig.device().stream().unwrap());
+        for pages in [0, 3] {
+            let transfer = copier.begin(&stream, pages).unwrap().finish().unwrap();
+            assert_eq!(transfer.checksums().unwrap(), vec![Checksum::default(); pages]);
+        }
+    }
+}
+
+#[test]
+fn damage_on_the_way_up_changes_the_sum() {
+    for fault in [Fault::FlipBit, Fault::Garble, Fault::Drop] {
+        for staging in [0, 4 << 20] {
+            let rig = Rig::simulated(0);
+            let (copier, stream) = (
+                Copier::with_staging(rig.device(), staging).unwrap(),
+                rig.device().stream().unwrap(),
+            );
+            let page = random_bytes(1, 1 << 20);
+            let (from, to) =
+                (memory(&stream, true, &page), memory(&stream, false, &vec![0; page.len()]));
+            rig.simulator().unwrap().corrupt_copy(0, fault);
+            let mut transfer = copier.begin(&stream, 1).unwrap();
+            let piece = Piece::new(0, 0, address(&from), page.len()).to(address(&to));
+            unsafe { transfer.push(Route::Upload, piece).unwrap() };
+            assert_ne!(transfer.finish().unwrap().checksums().unwrap(), [Checksum::of(&page, 0)]);
+        }
+    }
+}
+
+#[test]
+fn a_foreign_stream_and_a_page_out_of_range_are_refused() {
+    let copier = Copier::new(&Device::cpu()).unwrap();
+    let (ours, foreign) =
+        (Device::cpu().stream().unwrap(), Device::separate_cpu().stream().unwrap());
+    assert!(matches!(
+        copier.begin(&foreign, 1),
+        Err(Error::Device(memra_core::Error::WrongDevice { .. }))
+    ));
+    assert!(matches!(copier.begin(&ours, usize::MAX), Err(Error::TooManyPages(_))));
+    let refused =
+        unsafe { copier.begin(&ours, 1).unwrap().push(Route::Local, Piece::new(1, 0, 0, 0)) };
+    assert!(matches!(refused, Err(Error::NoSuchPage { page: 1, pages: 1 })));
+}
