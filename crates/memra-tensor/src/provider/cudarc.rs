@@ -33,6 +33,7 @@ impl Root {
     /// Takes a cudarc slice, once the work that cudarc has queued on it has finished. Blocks.
     ///
     /// [`into_provider`](Self::into_provider) gives it back as an [`OwnedCudaSlice`].
+    #[expect(clippy::result_large_err, reason = "the error gives the slice back")]
     pub fn from_cuda_slice<T: Element>(
         mut slice: CudaSlice<T>,
     ) -> Result<Self, Refused<CudaSlice<T>>> {

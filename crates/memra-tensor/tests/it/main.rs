@@ -10,6 +10,8 @@ mod dlpack;
 mod host;
 mod layouts;
 mod providers;
+#[cfg(feature = "dlpack")]
+mod python;
 
 /// Asserts that a call fails with an error that matches a pattern.
 macro_rules! assert_refused {

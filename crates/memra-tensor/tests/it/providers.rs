@@ -64,7 +64,7 @@ fn identified(description: Description) -> Description {
 
 #[test]
 fn import_says_what_the_buffer_lacks() {
-    let import = |description| Root::import(Opaque::new(description));
+    let import = |description| Root::import(Opaque::new(description)).map_err(Error::from);
     let bare = || Description::bytes(ProviderKind::WebGpu, 8);
     assert_refused!(
         import(bare().with_allocation(AllocationId::unique())),
