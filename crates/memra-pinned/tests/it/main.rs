@@ -5,6 +5,7 @@
 mod arena;
 mod checksum;
 mod transfer;
+mod wait;
 
 fn random_bytes(seed: u64, len: usize) -> Vec<u8> {
     let mut bytes = vec![0; len];
