@@ -30,7 +30,8 @@ pub(crate) fn run(bench: &Bench) {
             let [steady, varying] = runs.get().context("the steps have run")?;
             for (suffix, run) in [("", steady), ("-varying", varying)] {
                 let [spinning, _, blocking, awaited] = run;
-                bench.report(&format!("{name}{suffix}-blocking-event"), reading(blocking, spinning));
+                bench
+                    .report(&format!("{name}{suffix}-blocking-event"), reading(blocking, spinning));
                 bench.report(&format!("{name}{suffix}-awaited"), reading(awaited, spinning));
             }
             bench.report(&format!("{name}-varying"), reading(&varying[1], &varying[0]));
@@ -98,7 +99,7 @@ impl Rig {
 
     fn launch(&self, kernel: &Kernel, arguments: [u64; 4]) -> Result<()> {
         // SAFETY: the kernels take four words, and write only a completion's word.
-        Ok(unsafe { self.stream.launch(kernel, Launch::new(1, 1), &arguments)? })
+        unsafe { self.stream.launch(kernel, Launch::new(1, 1), &arguments) }.map_err(Into::into)
     }
 
     fn awaited(&self) -> Result<()> {

@@ -155,7 +155,7 @@ fn survivor(test: &str, stage: &Stage, config: &Config, route: Route) {
         let graph = capturing.capture(|| {
             pair.sender.send(&whole(&pair.sources[0]))?;
             pair.receiver.recv()?.verified()?;
-            Ok::<_, Error>(unsafe { capturing.fill(memory.address(), 0, 1)? })
+            unsafe { capturing.fill(memory.address(), 0, 1) }.map_err(Error::from)
         });
         graph.expect("the boundary's threads leave a capture intact");
     }
