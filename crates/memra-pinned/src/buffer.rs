@@ -40,6 +40,11 @@ impl Blank {
         self.0.bytes().addr().get() as u64
     }
 
+    /// The device that it was pinned through.
+    pub fn device(&self) -> &Device {
+        self.0.device()
+    }
+
     /// Fills it from elements of exactly its size.
     pub fn write<T: Pod>(self, elements: &[T]) -> Result<PinnedBuf, Error> {
         let bytes: &[u8] = bytemuck::cast_slice(elements);

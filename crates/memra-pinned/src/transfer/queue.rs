@@ -239,7 +239,7 @@ impl InFlight {
     }
 
     /// The checksum of each page. Blocks until the [`event`](Self::event).
-    pub fn checksums(&self) -> Result<&[Checksum], Error> {
+    pub fn checksums(&self) -> Result<&[Checksum], memra_core::Error> {
         self.event.synchronize()?;
         let sums = &self.scratch.as_ref().expect("only `drop` takes the scratch").sums;
         // SAFETY: the buffer holds a sum for each page, and the device has finished with it.

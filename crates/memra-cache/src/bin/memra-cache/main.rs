@@ -1,0 +1,72 @@
+//! `memra-cache`: replay a trace through the cache, or plan its size.
+
+mod model_config;
+mod plan;
+mod replay;
+mod size;
+mod trace;
+
+use std::io::{self, Write};
+use std::process::ExitCode;
+
+use clap::Parser;
+
+/// A tiered prefix cache for LLM state, with every byte checked.
+#[derive(Debug, Parser)]
+#[command(version)]
+enum Command {
+    /// Play an engine against the cache, and compare every restored byte with what it should be.
+    Replay(replay::Options),
+    /// Work out the hit ratio for several memory sizes and policies, without moving any bytes.
+    Plan(plan::Options),
+}
+
+fn main() -> ExitCode {
+    let mut out = io::stdout().lock();
+    let result = match Command::parse() {
+        Command::Replay(options) => replay::run(&options, &mut out),
+        Command::Plan(options) => plan::run(&options, &mut out),
+    };
+    match result.and_then(|()| Ok(out.flush()?)) {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) => {
+            eprintln!("memra-cache: {error:#}");
+            ExitCode::FAILURE
+        }
+    }
+}
+
+/// The eviction policies, as flags name them.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
+enum Policy {
+    Lru,
+    Segmented,
+    /// The offline bound, which only `plan` can run.
+    Optimal,
+}
+
+impl Policy {
+    fn eviction(self) -> Option<memra_cache::Eviction> {
+        match self {
+            Self::Lru => Some(memra_cache::Eviction::Lru),
+            Self::Segmented => Some(memra_cache::Eviction::Segmented),
+            Self::Optimal => None,
+        }
+    }
+
+    fn name(self) -> String {
+        format!("{self:?}").to_lowercase()
+    }
+}
+
+fn percent(part: u64, whole: u64) -> f64 {
+    100.0 * part as f64 / whole.max(1) as f64
+}
+
+/// Draws on standard error, and only if that is a terminal.
+fn progress(steps: usize, what: &str) -> indicatif::ProgressBar {
+    let style = indicatif::ProgressStyle::with_template(&format!(
+        "{{bar:30}} {{pos}}/{{len}} {what}  {{msg}}"
+    ));
+    indicatif::ProgressBar::new(steps as u64).with_style(style.expect("the template is valid"))
+}

@@ -1,0 +1,141 @@
+//! `replay`: an engine with a stand-in model, against the real cache.
+
+mod engine;
+mod model;
+mod planes;
+mod report;
+
+use std::io::Write;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, bail, ensure};
+use memra_cache::{Cache, Model};
+use memra_core::Device;
+
+use crate::model_config::TokenSize;
+use crate::{Policy, percent, progress, size, trace};
+use engine::Engine;
+use planes::Planes;
+use report::Report;
+
+const DEFAULT_TOKEN_BYTES: u64 = 256;
+
+#[derive(Debug, clap::Args)]
+pub(crate) struct Options {
+    #[command(flatten)]
+    source: trace::Source,
+    /// `auto`, `cpu` or `cuda:N`.
+    #[arg(long, default_value = "auto")]
+    device: String,
+    /// Whether the engine copies in and out of its own buffers, or lends the cache its block pool.
+    #[arg(long, value_enum, default_value_t = EngineKind::Copying)]
+    engine: EngineKind,
+    /// The kind of model. Hybrid and latent ones hit only at checkpoints.
+    #[arg(long, value_enum, default_value_t = planes::Kind::Dense)]
+    layout: planes::Kind,
+    /// Tokens in a page.
+    #[arg(long, value_name = "N", default_value_t = 512)]
+    page_tokens: usize,
+    #[command(flatten)]
+    token_size: TokenSize,
+    /// The size of a checkpoint [default: that of 1,024 tokens].
+    #[arg(long, value_name = "SIZE", value_parser = size::parse)]
+    checkpoint_bytes: Option<u64>,
+    /// The device tier's budget, which is a paged engine's pool.
+    #[arg(long, value_name = "SIZE", value_parser = size::parse, default_value = "64MiB")]
+    device_cache: u64,
+    /// The pinned host tier's budget.
+    #[arg(long, value_name = "SIZE", value_parser = size::parse, default_value = "256MiB")]
+    host_cache: u64,
+    /// How to choose what to evict.
+    #[arg(long, value_enum, default_value_t = Policy::Lru)]
+    policy: Policy,
+    /// Print the report as one JSON object.
+    #[arg(long)]
+    json: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
+enum EngineKind {
+    Copying,
+    Paged,
+}
+
+pub(crate) fn run(options: &Options, out: &mut impl Write) -> Result<()> {
+    let eviction = options
+        .policy
+        .eviction()
+        .context("only `plan` can run the optimal policy, which needs the future")?;
+    let token_bytes = options.token_size.bytes()?.unwrap_or(DEFAULT_TOKEN_BYTES);
+    let checkpoint_bytes = options.checkpoint_bytes.unwrap_or(1024 * token_bytes);
+    let device = open_device(&options.device)?;
+    let planes =
+        Planes::new(&device, options.layout, options.page_tokens, token_bytes, checkpoint_bytes)?;
+    let requests = options.source.read()?;
+    let longest = requests.iter().map(|request| request.len).max().unwrap_or(0);
+
+    let trace_time = Arc::new(AtomicU64::new(0));
+    let clock = trace_time.clone();
+    let builder = Cache::builder(&planes.layout)
+        .host_budget(options.host_cache)
+        .eviction(eviction)
+        .clock(move || Duration::from_micros(clock.load(Ordering::Relaxed)));
+    let mut engine = match options.engine {
+        EngineKind::Copying => {
+            Engine::copying(planes, builder.device_budget(options.device_cache), longest)?
+        }
+        EngineKind::Paged => Engine::paged(planes, builder, options.device_cache, longest)?,
+    };
+    let model = engine
+        .cache
+        .load_model(Model::new("memra-cache replay").fingerprint(model::FINGERPRINT))?;
+
+    let (bar, start) = (progress(requests.len(), "requests"), Instant::now());
+    let (mut prompt_tokens, mut hit_tokens) = (0, 0);
+    for request in &requests {
+        trace_time.store(request.arrival.as_micros() as u64, Ordering::Relaxed);
+        hit_tokens += engine.serve(&model.tenant(&request.tenant), request)? as u64;
+        prompt_tokens += request.len as u64;
+        bar.set_message(format!("{:.1}% hit", percent(hit_tokens, prompt_tokens)));
+        bar.inc(1);
+    }
+    bar.finish_and_clear();
+
+    let report = Report {
+        options,
+        device: describe(&device)?,
+        token_bytes,
+        requests: requests.len() as u64,
+        cut_requests: requests.iter().filter(|request| request.len > engine.most_tokens).count()
+            as u64,
+        prompt_tokens,
+        hit_tokens,
+        wrong_bytes: engine.wrong_bytes()?,
+        seconds: start.elapsed().as_secs_f64(),
+        stats: engine.cache.stats(),
+    };
+    if options.json {
+        writeln!(out, "{}", report.to_json())?
+    } else {
+        write!(out, "{report}")?
+    }
+    ensure!(report.wrong_bytes == 0, "{} restored bytes were wrong", report.wrong_bytes);
+    Ok(())
+}
+
+fn open_device(name: &str) -> Result<Device> {
+    Ok(match (name, name.strip_prefix("cuda:").map(str::parse)) {
+        ("auto", _) => Device::cuda(0).unwrap_or_else(|_| Device::cpu()),
+        ("cpu", _) => Device::cpu(),
+        ("cuda", _) => Device::cuda(0)?,
+        (_, Some(Ok(ordinal))) => Device::cuda(ordinal)?,
+        _ => bail!("--device is `auto`, `cpu` or `cuda:N`, not `{name}`"),
+    })
+}
+
+fn describe(device: &Device) -> Result<String> {
+    let name = device.name()?;
+    Ok(device.cuda_ordinal().map_or(name.clone(), |ordinal| format!("cuda:{ordinal} ({name})")))
+}

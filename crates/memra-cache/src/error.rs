@@ -1,0 +1,159 @@
+use memra_core::{DType, DeviceId, ErrorKind};
+
+/// The result of a call into this crate.
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// Why the cache refused a call, or could not finish it.
+///
+/// A miss is not an error, and neither is a page that fails its check: both give a shorter hit.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum Error {
+    /// A layout or a cache was described in a way that cannot work.
+    #[error("invalid configuration: {0}")]
+    Configuration(String),
+    /// An argument is beyond a stated limit.
+    #[error("{what} is {actual}, over the limit of {limit}")]
+    TooLarge {
+        /// What was measured.
+        what: &'static str,
+        /// Its size.
+        actual: usize,
+        /// The most that is allowed.
+        limit: usize,
+    },
+    /// The layout has no plane of this number.
+    #[error("there is no plane {index}: the layout has {planes}")]
+    NoSuchPlane {
+        /// The number asked for.
+        index: usize,
+        /// How many planes there are.
+        planes: usize,
+    },
+    /// The engine's memory for a plane does not suit the layout or the entry. Nothing was written.
+    #[error("plane `{plane}` {problem}")]
+    Plane {
+        /// The plane's name.
+        plane: String,
+        /// What is wrong with it.
+        problem: PlaneProblem,
+    },
+    /// A scope, lease or state was made for another cache or layout.
+    #[error("this {0} belongs to another cache")]
+    Foreign(&'static str),
+    /// No stream was given for one of the layout's devices.
+    #[error("no stream was given for {0}")]
+    NoStream(DeviceId),
+    /// A call for paged engines was made on a copying cache, or the reverse.
+    #[error("{0}")]
+    WrongEngine(&'static str),
+    /// The tokens are not those that a block table holds.
+    #[error("the tokens differ from those in the block table, from token {position} on")]
+    Diverged {
+        /// The start of the first page that differs.
+        position: usize,
+    },
+    /// A block table is too short for the tokens.
+    #[error("{tokens} tokens need more than the table's {blocks} blocks")]
+    TableTooShort {
+        /// How many tokens were given.
+        tokens: usize,
+        /// How many blocks the table has.
+        blocks: usize,
+    },
+    /// Leases and work in flight hold too much of a tier. Nothing was evicted.
+    #[error("the {tier} tier cannot make room for {bytes} bytes now")]
+    NoRoom {
+        /// The tier.
+        tier: crate::Tier,
+        /// The size that was needed.
+        bytes: u64,
+    },
+    /// An entry that was being read failed its check, and has been dropped.
+    #[error("an entry failed its check")]
+    Corrupt,
+    /// The scope is of an earlier generation of its model.
+    #[error("the model has been reloaded since this scope was made")]
+    Stale,
+    /// The state was computed from a restore that failed its check, or may have been.
+    #[error("this state comes from a restore that failed its check: restore into it again first")]
+    Unverified,
+    /// Pinned memory or a transfer was refused.
+    #[error(transparent)]
+    Pinned(#[from] memra_pinned::Error),
+    /// Device memory was refused.
+    #[error(transparent)]
+    Tensor(#[from] memra_tensor::Error),
+    /// A wait failed.
+    #[error(transparent)]
+    Wait(#[from] memra_pinned::wait::Error),
+    /// The device refused a call.
+    #[error(transparent)]
+    Device(#[from] memra_core::Error),
+}
+
+/// What is wrong with the memory given for a plane.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[non_exhaustive]
+pub enum PlaneProblem {
+    /// The plane is needed and has no memory.
+    #[error("is not bound")]
+    Unbound,
+    /// A restore must write the plane.
+    #[error("is bound read-only")]
+    ReadOnly,
+    /// The memory is another device's or context's.
+    #[error("is on {expected}, and its view is on {actual}")]
+    Device {
+        /// The layout's device.
+        expected: DeviceId,
+        /// The view's.
+        actual: DeviceId,
+    },
+    /// The view has neither the plane's element type nor bytes.
+    #[error("holds {expected}, and its view holds {actual}")]
+    DType {
+        /// The layout's type.
+        expected: DType,
+        /// The view's.
+        actual: DType,
+    },
+    /// A row, a block or a checkpoint plane has another size.
+    #[error("needs {expected} bytes, and its view has {actual}")]
+    Size {
+        /// The size in the layout or the entry.
+        expected: usize,
+        /// The view's.
+        actual: usize,
+    },
+    /// The view, or its block table, does not reach some rows.
+    #[error("needs rows {first}..{end}, which its view and block table do not all hold")]
+    Rows {
+        /// The first row needed.
+        first: usize,
+        /// One past the last.
+        end: usize,
+    },
+    /// The view's axes or strides cannot be used.
+    #[error("cannot use this view: {0}")]
+    Shape(&'static str),
+}
+
+impl Error {
+    /// What a caller can do about this error.
+    pub fn kind(&self) -> ErrorKind {
+        match self {
+            Self::NoRoom { .. } => ErrorKind::TryLater,
+            Self::Corrupt | Self::Unverified => ErrorKind::Corrupt,
+            Self::Pinned(error) => error.kind(),
+            Self::Tensor(error) => error.kind(),
+            Self::Wait(error) => error.kind(),
+            Self::Device(error) => error.kind(),
+            _ => ErrorKind::Invalid,
+        }
+    }
+
+    pub(crate) fn check_limit(what: &'static str, actual: usize, limit: usize) -> Result<()> {
+        if actual > limit { Err(Self::TooLarge { what, actual, limit }) } else { Ok(()) }
+    }
+}

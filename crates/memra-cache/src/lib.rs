@@ -1,0 +1,49 @@
+#![doc = include_str!("../README.md")]
+
+mod audit;
+mod book;
+mod builder;
+mod cache;
+mod checkpoint;
+mod error;
+mod events;
+mod job;
+mod launch;
+mod layout;
+mod lease;
+mod memory;
+mod mover;
+mod paged;
+mod planner;
+mod policy;
+mod read;
+mod reclaim;
+mod restore;
+mod scope;
+mod shared;
+mod state;
+mod stats;
+mod store;
+mod table;
+#[cfg(feature = "testing")]
+mod testing;
+
+pub use audit::AuditDigest;
+pub use builder::Builder;
+pub use cache::Cache;
+pub use checkpoint::{Checkpoint, Metadata, Value};
+pub use error::{Error, PlaneProblem, Result};
+pub use events::{Change, Event, Events, Parent};
+pub use layout::{Attention, Layout, Plane};
+pub use lease::{Lease, Probe};
+pub use paged::{BlockTable, Pool};
+pub use planner::Planner;
+pub use policy::Eviction;
+pub use restore::{Batch, Layers, Restored};
+pub use scope::{Model, Scope};
+pub use state::{Arrangement, Place, State};
+pub use stats::{Refusals, Stats, Tier, TierStats};
+pub use store::Stored;
+
+/// Cache work in flight. Poll it, wait for it, `.await` it or drop it: the work goes on.
+pub type Ticket<T> = memra_pinned::wait::Ticket<T, Error>;

@@ -1,0 +1,171 @@
+//! The tiers' memory: from frames to addresses.
+
+mod grid;
+mod slabs;
+
+use std::ops::Range;
+
+use memra_pinned::Blank;
+use smallvec::SmallVec;
+
+pub(crate) use grid::Grid;
+pub(crate) use slabs::Slabs;
+
+use crate::book::{Frames, Level};
+use crate::layout::Shape;
+use crate::{Layout, Pool};
+
+#[derive(Debug)]
+pub(crate) struct Memory {
+    pub(crate) grid: Grid,
+    pub(crate) device: DeviceMemory,
+    /// Only a frame that an entry has been written to is ever read.
+    pub(crate) host: Option<Blank>,
+}
+
+#[derive(Debug)]
+pub(crate) enum DeviceMemory {
+    Own(Slabs),
+    Pool(Pool),
+}
+
+/// Where one copy of an entry lies, in the order of its bytes.
+#[derive(Debug, Default)]
+pub(crate) struct Located(SmallVec<[Stretch; 1]>);
+
+/// Bytes of an entry that are contiguous in memory.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Stretch {
+    pub(crate) offset: u64,
+    pub(crate) address: u64,
+    pub(crate) bytes: u64,
+    /// Meaningful on the device only.
+    pub(crate) shard: usize,
+}
+
+impl Memory {
+    pub(crate) fn pool(&self) -> Option<&Pool> {
+        match &self.device {
+            DeviceMemory::Own(_) => None,
+            DeviceMemory::Pool(pool) => Some(pool),
+        }
+    }
+
+    /// For memory that a device may go on using.
+    pub(crate) fn leak(&mut self) {
+        std::mem::forget(self.host.take());
+        match &mut self.device {
+            DeviceMemory::Own(slabs) => std::mem::forget(std::mem::take(slabs.roots.get_mut())),
+            DeviceMemory::Pool(pool) => std::mem::forget(std::mem::take(&mut pool.planes)),
+        }
+    }
+
+    pub(crate) fn locate(
+        &self,
+        layout: &Layout,
+        level: Level,
+        frames: &Frames,
+        shape: &Shape,
+    ) -> Located {
+        let mut located = Located::default();
+        if level == Level::Host {
+            let (base, frame) =
+                (self.host.as_ref().map_or(0, Blank::address), self.grid.host_frame);
+            let runs = frames
+                .runs()
+                .iter()
+                .map(|run| (base + u64::from(run.start) * frame, run.len() as u64 * frame));
+            located.extend(runs, 0, 0..shape.bytes, 0);
+            return located;
+        }
+        for part in &shape.parts {
+            let (shard, bytes, skip) = (part.shard, part.bytes.clone(), part.shard_offset);
+            match &self.device {
+                DeviceMemory::Own(slabs) => {
+                    located.extend(
+                        frames.runs().iter().flat_map(|run| slabs.spans(shard, run.clone())),
+                        skip,
+                        bytes,
+                        shard,
+                    );
+                }
+                DeviceMemory::Pool(pool) => {
+                    located.extend(
+                        frames.iter().flat_map(|block| pool.spans(layout, shard, block)),
+                        skip,
+                        bytes,
+                        shard,
+                    );
+                }
+            }
+        }
+        located
+    }
+}
+
+impl Located {
+    /// All of an entry, at one host address.
+    pub(crate) fn contiguous(bytes: Range<u64>, address: u64) -> Self {
+        Self(
+            [Stretch { offset: bytes.start, address, bytes: bytes.end - bytes.start, shard: 0 }]
+                .into(),
+        )
+    }
+
+    /// Lays `bytes` over `spans` of memory, each an address and a size, less their first `skip`.
+    fn extend(
+        &mut self,
+        spans: impl Iterator<Item = (u64, u64)>,
+        mut skip: u64,
+        mut bytes: Range<u64>,
+        shard: usize,
+    ) {
+        for (address, size) in spans {
+            if bytes.is_empty() {
+                return;
+            }
+            let skipped = skip.min(size);
+            let taken = (size - skipped).min(bytes.end - bytes.start);
+            if taken > 0 {
+                self.0.push(Stretch {
+                    offset: bytes.start,
+                    address: address + skipped,
+                    bytes: taken,
+                    shard,
+                });
+            }
+            (skip, bytes.start) = (skip - skipped, bytes.start + taken);
+        }
+        assert!(bytes.is_empty(), "an entry's frames hold all its bytes");
+    }
+
+    /// The address of the byte at `offset`, and how many contiguous bytes start there.
+    #[inline]
+    pub(crate) fn at(&self, offset: u64) -> (u64, u64) {
+        let stretch = &self.0[self.0.partition_point(|stretch| stretch.offset <= offset) - 1];
+        (stretch.address + (offset - stretch.offset), stretch.bytes - (offset - stretch.offset))
+    }
+
+    /// The parts of the stretches that lie within `bytes`.
+    pub(crate) fn within(&self, bytes: Range<u64>) -> impl Iterator<Item = Stretch> {
+        let first = self.0.partition_point(|stretch| stretch.offset + stretch.bytes <= bytes.start);
+        self.0[first..].iter().take_while(move |stretch| stretch.offset < bytes.end).map(
+            move |stretch| {
+                let (start, end) = (
+                    stretch.offset.max(bytes.start),
+                    (stretch.offset + stretch.bytes).min(bytes.end),
+                );
+                Stretch {
+                    offset: start,
+                    address: stretch.address + (start - stretch.offset),
+                    bytes: end - start,
+                    ..*stretch
+                }
+            },
+        )
+    }
+
+    pub(crate) fn stretches(&self) -> &[Stretch] {
+        &self.0
+    }
+}

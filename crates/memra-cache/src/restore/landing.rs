@@ -1,0 +1,157 @@
+//! What happens once a restore's bytes have arrived.
+
+use std::sync::Arc;
+
+use memra_core::DeviceId;
+use memra_pinned::Checksum;
+
+use super::{Outcome, Restored, Verdict};
+use crate::book::{Level, NodeRef, Role};
+use crate::launch::Flight;
+use crate::lease::tokens_by_tier;
+use crate::paged::Blocks;
+use crate::shared::{Entry, Hold, Shared};
+use crate::{Lease, Ticket, Tier};
+
+/// One request's restore.
+#[derive(Debug)]
+pub(super) struct Landing {
+    pub(super) entries: Vec<Entry>,
+    pub(super) tokens: usize,
+    pub(super) hold: Option<Hold>,
+    pub(super) verdict: Arc<Verdict>,
+    /// The identity of a copying engine's memory.
+    pub(super) memory: Option<(DeviceId, u64)>,
+    /// A paged engine's blocks, and their order.
+    pub(super) blocks: Option<(Arc<Blocks>, Vec<u32>)>,
+}
+
+pub(super) fn await_landing<T: Send + 'static>(
+    shared: &Arc<Shared>,
+    flight: Flight,
+    landings: Vec<Landing>,
+    present: fn(Vec<Restored>) -> T,
+) -> Ticket<T> {
+    let verdicts: Vec<_> = landings.iter().map(|landing| landing.verdict.clone()).collect();
+    let to_promote: Vec<NodeRef> = landings.iter().filter_map(Landing::promotable).collect();
+    let mut suspects = shared.suspects.lock();
+    let replaced: Vec<_> = landings
+        .iter()
+        .map(|landing| suspects.insert(landing.memory?, landing.verdict.clone()))
+        .collect();
+    drop((suspects, replaced));
+
+    let job = shared.start_job(flight, &[], move |shared, checksums| {
+        let mut checksums = checksums.as_deref();
+        for landing in landings {
+            let ours = checksums.as_mut().and_then(|rest| rest.split_off(..landing.entries.len()));
+            landing.land(shared, ours);
+        }
+    });
+    verdicts.iter().for_each(|verdict| drop(verdict.job.set(job.clone())));
+    let shared = shared.clone();
+    Ticket::new(job.completions.clone(), move |landed| {
+        shared.collect(&job);
+        landed?;
+        shared.check_alive()?;
+        shared.promote(&to_promote);
+        let restored = |verdict: Arc<Verdict>| Restored {
+            outcome: verdict.outcome.get().copied().unwrap_or_default(),
+            verdict,
+        };
+        Ok(present(verdicts.into_iter().map(restored).collect()))
+    })
+}
+
+impl Landing {
+    /// A paged request's blocks become the device copies themselves.
+    fn promotable(&self) -> Option<NodeRef> {
+        self.entries
+            .last()
+            .filter(|last| last.level == Level::Host && self.blocks.is_none())
+            .map(|last| last.node)
+    }
+
+    fn land(self, shared: &Shared, checksums: Option<&[Checksum]>) {
+        let Some(checksums) = checksums else {
+            let _ = self.verdict.outcome.set(Outcome { failed: true, ..Outcome::default() });
+            return;
+        };
+        let is_bad = |&(entry, &sum): &(&Entry, &Checksum)| entry.checksum != sum;
+        let good = self.entries.iter().zip(checksums).take_while(|pair| !is_bad(pair)).count();
+        let failed = good < self.entries.len();
+        let tokens = if failed {
+            Lease::tokens_without_checkpoint(shared, good, self.tokens - 1)
+        } else {
+            self.tokens
+        };
+        let outcome = Outcome {
+            by_tier: tokens_by_tier(&self.entries, tokens, shared.layout.page_tokens()),
+            failed,
+        };
+
+        if let Some((blocks, table)) = &self.blocks {
+            blocks.lend(
+                shared,
+                self.entries[..good]
+                    .iter()
+                    .zip(table)
+                    .filter(|(entry, _)| entry.level == Level::Host),
+            );
+        }
+        let mut book = shared.book();
+        // From the end, so that each bad entry is counted before its parent takes it along.
+        self.entries
+            .iter()
+            .zip(checksums)
+            .rev()
+            .filter(is_bad)
+            .for_each(|(entry, _)| shared.condemn(&mut book, entry));
+        for (&tier, tokens) in
+            Tier::ALL.iter().zip(outcome.by_tier).filter(|&(_, tokens)| tokens > 0)
+        {
+            let figures = book.stats.tier_mut(tier);
+            (figures.hits, figures.hit_tokens) =
+                (figures.hits + 1, figures.hit_tokens + tokens as u64);
+        }
+        drop((book, self.hold));
+        tracing::debug!(tokens, failed, "a restore landed");
+
+        let _ = self.verdict.outcome.set(outcome);
+        if let Some(memory) = self.memory.filter(|_| !failed) {
+            shared.acquit(memory, &self.verdict);
+        }
+    }
+}
+
+impl Shared {
+    /// Copies verified host hits to the device tier, on the cache's own streams.
+    fn promote(&self, hits: &[NodeRef]) {
+        if hits.is_empty() {
+            return;
+        }
+        let mut book = self.book();
+        for &hit in hits {
+            if let Some(id) =
+                book.index.resolve(hit).filter(|&id| book.index[id].role != Role::Parked)
+            {
+                book.pin(id);
+                book.promote(id);
+                book.unpin(id);
+            }
+        }
+        let last_batch = book.seal();
+        drop(book);
+        if let Err(error) = self.moves_through(last_batch) {
+            tracing::warn!(%error, "a promotion could not be queued");
+        }
+    }
+
+    /// Lifts the suspicion that `verdict` put on `memory`.
+    pub(crate) fn acquit(&self, memory: (DeviceId, u64), verdict: &Arc<Verdict>) {
+        let mut suspects = self.suspects.lock();
+        if suspects.get(&memory).is_some_and(|suspect| Arc::ptr_eq(suspect, verdict)) {
+            suspects.remove(&memory);
+        }
+    }
+}

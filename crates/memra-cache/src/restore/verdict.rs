@@ -1,0 +1,96 @@
+//! Whether a restore verified, and whether its engine knows.
+
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, OnceLock};
+
+use memra_pinned::wait::Completion;
+
+use crate::job::Job;
+use crate::shared::Shared;
+use crate::{Error, Result, Tier};
+
+/// The result of a restore.
+#[derive(Clone, Debug)]
+#[must_use = "fewer tokens may be good than were leased"]
+pub struct Restored {
+    pub(crate) outcome: Outcome,
+    pub(crate) verdict: Arc<Verdict>,
+}
+
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct Outcome {
+    pub(crate) by_tier: [usize; 4],
+    pub(crate) failed: bool,
+}
+
+impl Outcome {
+    pub(crate) fn tokens(&self) -> usize {
+        self.by_tier.iter().sum()
+    }
+}
+
+impl Restored {
+    /// How many tokens' state is in place and verified. The engine computes from there on.
+    ///
+    /// At 0, state planes may hold anything, and the engine starts them afresh.
+    pub fn tokens(&self) -> usize {
+        self.verdict.seen.store(true, Ordering::Release);
+        self.outcome.tokens()
+    }
+
+    /// How many of those tokens came from `tier`.
+    pub fn tokens_from(&self, tier: Tier) -> usize {
+        self.outcome.by_tier[tier as usize]
+    }
+
+    /// Whether an entry failed its check, so that fewer tokens are good than were leased.
+    pub fn failed(&self) -> bool {
+        self.outcome.failed
+    }
+}
+
+/// Ties what an engine later stores to the restore that it computed from.
+#[derive(Debug, Default)]
+pub(crate) struct Verdict {
+    pub(crate) job: OnceLock<Arc<Job>>,
+    pub(crate) outcome: OnceLock<Outcome>,
+    /// The engine has read how many tokens are good.
+    seen: AtomicBool,
+    /// The engine asked to compute on layers before they were verified.
+    pub(crate) overlapped: AtomicBool,
+}
+
+impl Verdict {
+    /// After a failure: whether the engine has been told, and has computed nothing from it.
+    pub(crate) fn is_forgiven(&self) -> bool {
+        self.seen.load(Ordering::Acquire) && !self.overlapped.load(Ordering::Acquire)
+    }
+
+    /// What a store must wait for before it can know whether its state is sound.
+    pub(crate) fn pending(&self) -> &[Completion] {
+        self.job.get().map_or(&[], |job| &job.completions)
+    }
+
+    /// Blocks until the restore has been verified.
+    pub(crate) fn verified(&self, shared: &Shared) -> bool {
+        self.job.get().into_iter().for_each(|job| job.settle(shared));
+        self.outcome.get().is_some_and(|outcome| !outcome.failed)
+    }
+}
+
+impl Shared {
+    /// Refuses state from a restore that failed, and returns the verdict if it is still to come.
+    pub(crate) fn screen(&self, verdict: Option<Arc<Verdict>>) -> Result<Option<Arc<Verdict>>> {
+        let Some(verdict) = verdict else { return Ok(None) };
+        match verdict.outcome.get() {
+            None if verdict.job.get().is_some() => Ok(Some(verdict)),
+            Some(outcome) if !outcome.failed => Ok(None),
+            _ => Err(self.refuse_unverified()),
+        }
+    }
+
+    pub(crate) fn refuse_unverified(&self) -> Error {
+        self.book.lock().stats.refusals.unverified += 1;
+        Error::Unverified
+    }
+}
