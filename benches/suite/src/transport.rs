@@ -1,14 +1,18 @@
 //! Checked hops between pipeline stages, beside the bare copies that they replace.
 
+use std::collections::VecDeque;
+
 use anyhow::Result;
 use memra_core::{Device, HostMemory, Stream};
-use memra_pp::{Config, Placement, Receiver, Sender};
+use memra_pp::{Config, Payload, Placement, Receiver, Sender, Verdict};
 use memra_tensor::{DType, Root};
 
 use crate::harness::{Bench, Figure, medians, seconds};
 
 const SMALL: usize = 16 << 10;
 const LARGE: usize = 64 << 20;
+/// The chain collects each verdict this many hops late: one for each of its slots.
+const VERDICTS_OWED: usize = 4;
 
 pub(crate) fn run(bench: &Bench) {
     bench.on_gpu("pp-hop-16k", |gpu| {
@@ -31,17 +35,20 @@ fn chain(gpu: &Device, bytes: usize, hops: usize) -> Result<(f64, f64)> {
     let mut boundaries: [(Sender, Receiver); 2] = [a.connect(b, &config)?, b.connect(a, &config)?];
     let buffers = [filled(a.stream(), bytes)?, filled(a.stream(), bytes)?];
     let source = buffers[0].view(DType::U8, &[bytes])?;
-    let mut verdicts = Vec::with_capacity(hops);
+    let mut verdicts = VecDeque::new();
     let ours = || {
         seconds(|| {
-            let mut held: Option<memra_pp::Payload> = None;
+            let mut held: Option<Payload> = None;
             for hop in 0..hops {
                 let (sender, receiver) = &mut boundaries[hop % 2];
                 sender.send(&held.as_ref().map_or_else(|| source.clone(), |held| held.view()))?;
                 drop(held.take());
                 let (payload, verdict) = receiver.recv()?.provisional();
                 held = Some(payload);
-                verdicts.push(verdict);
+                verdicts.push_back(verdict);
+                if verdicts.len() > VERDICTS_OWED {
+                    verdicts.pop_front().map(Verdict::wait).transpose()?;
+                }
             }
             verdicts.drain(..).try_for_each(|verdict| Ok(verdict.wait()?))
         })

@@ -134,10 +134,9 @@ impl Receiver {
         ring.update(|state| {
             state.cells[index].phase = Phase::Checking { hop, check, done: done.clone() }
         });
-        let verdict = Ticket::new([done.clone()], move |outcome| {
+        let verdict = Ticket::new([done], move |outcome| {
             outcome?;
-            ring.settle(index, check, &done)?;
-            let failed = ring.lock().failed_checks.remove(&check);
+            let failed = ring.settle(index, check)?.failed_checks.remove(&check);
             if failed { Err(Error::Corrupt { hop }) } else { Ok(()) }
         });
         Ok((Payload { slot }, verdict))

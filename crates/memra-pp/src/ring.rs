@@ -1,6 +1,6 @@
 //! What the two ends of a boundary share: the slots, and whose turn it is with each.
 
-use std::collections::HashSet;
+use std::collections::BTreeSet;
 use std::ops::{Deref, DerefMut};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -40,7 +40,7 @@ pub(crate) struct State {
     pub(crate) cells: Vec<Cell>,
     pub(crate) counters: Counters,
     /// The checks that failed and whose tickets have not said so yet.
-    pub(crate) failed_checks: HashSet<u64>,
+    pub(crate) failed_checks: BTreeSet<u64>,
     /// Why the other end will do nothing more.
     pub(crate) ended: Option<Error>,
     /// A device that may still be using the slots, and cannot be waited for.
@@ -90,7 +90,7 @@ impl Ring {
         let state = State {
             cells: (0..config.slots).map(cell).collect::<Result<_, Error>>()?,
             counters: Counters::new(route),
-            failed_checks: HashSet::new(),
+            failed_checks: BTreeSet::new(),
             ended: None,
             lost: None,
         };
@@ -163,13 +163,19 @@ impl Ring {
     }
 
     /// Concludes a check whose completion has been reached. One that left no verdict has failed.
-    pub(crate) fn settle(&self, index: usize, check: u64, done: &Completion) -> Result<(), Error> {
-        if self.lock().is_checking(index, check) {
+    pub(crate) fn settle(&self, index: usize, wanted: u64) -> Result<MutexGuard<'_, State>, Error> {
+        let mut state = self.lock();
+        if let Phase::Checking { check, done, .. } = &state.cells[index].phase
+            && *check == wanted
+        {
             // The verdict can trail the completion's word, but not its event.
-            done.event().synchronize()?;
-            self.update(|state| state.conclude(index, check, false));
+            let event = done.event().clone();
+            MutexGuard::unlocked(&mut state, || event.synchronize())?;
+            self.collect_verdicts(&mut state);
+            state.conclude(index, wanted, false);
+            self.changed.notify_all();
         }
-        Ok(())
+        Ok(state)
     }
 
     pub(crate) fn lend(self: &Arc<Self>, state: &mut State, index: usize) -> Result<Lent, Error> {
@@ -202,10 +208,6 @@ impl Ring {
 }
 
 impl State {
-    fn is_checking(&self, index: usize, wanted: u64) -> bool {
-        matches!(self.cells[index].phase, Phase::Checking { check, .. } if check == wanted)
-    }
-
     fn conclude(&mut self, index: usize, wanted: u64, passed: bool) {
         let cell = &mut self.cells[index];
         match cell.phase {
@@ -256,20 +258,15 @@ impl Lent {
     pub(crate) fn return_as(mut self, phase: Phase) {
         self.then = Some(phase);
     }
-
-    /// Hands a newly filled slot to the receiving side.
-    pub(crate) fn publish(self) {
-        let mut state = self.ring.lock();
-        state.counters.copies += 1;
-        state.counters.bytes += self.label.bytes as u64;
-        drop(state);
-        self.return_as(Phase::Sent);
-    }
 }
 
 impl Drop for Lent {
     fn drop(&mut self) {
         self.ring.update(|state| {
+            if let (Some(Phase::Sent), Some(slot)) = (&self.then, &self.slot) {
+                state.counters.copies += 1;
+                state.counters.bytes += slot.label.bytes as u64;
+            }
             let cell = &mut state.cells[self.index];
             cell.slot = self.slot.take();
             if let Some(phase) = self.then.take() {

@@ -100,7 +100,7 @@ impl Sender {
                 std::mem::forget(payload.keep_alive());
             }
         })?;
-        slot.publish();
+        slot.return_as(Phase::Sent);
         self.next_hop += 1;
         Ok(label.hop)
     }
@@ -126,8 +126,7 @@ impl Sender {
                 if !checked {
                     return Err(full());
                 }
-                ring.settle(index, check, &done)?;
-                state = ring.lock();
+                state = ring.settle(index, check)?;
             } else if !ring.wait(&mut state, deadline) {
                 return Err(full());
             }

@@ -5,7 +5,10 @@ use core::time::Duration;
 /// Naps are this fraction of the time waited so far, so that lateness stays in proportion.
 const NAP_DIVISOR: u32 = 64;
 const SHORTEST_NAP: Duration = Duration::from_micros(10);
-const LONGEST_NAP: Duration = Duration::from_micros(200);
+/// A core that idles longer goes cold, and the next launch from it takes five times as long.
+const LONGEST_NAP: Duration = Duration::from_micros(120);
+/// Beside a sleep this long a cold core costs nothing, so it is taken in one piece.
+const LONG_SLEEP: Duration = Duration::from_millis(20);
 
 /// Work that a [`Plan`] can wait for.
 pub trait CompletionPort {
@@ -75,12 +78,12 @@ impl Plan {
         Self { method, sleep: Duration::ZERO, spin: Duration::MAX, backstop, timeout: None }
     }
 
-    /// Sleeps this long first, unless the work is done already.
+    /// Sleeps this long first, in naps that keep the core warm, unless the work ends sooner.
     pub const fn after_sleep(self, sleep: Duration) -> Self {
         Self { sleep, ..self }
     }
 
-    /// Spins for only this long, then takes naps of at most 200 microseconds between looks.
+    /// Spins for only this long, then takes naps of at most 120 microseconds between looks.
     pub const fn spin_for(self, spin: Duration) -> Self {
         Self { spin, ..self }
     }
@@ -101,11 +104,20 @@ impl Plan {
         port: &P,
         clock: &impl Clock,
     ) -> Result<Outcome, P::Error> {
+        if port.word_arrived() {
+            return Ok(Outcome::Finished(Duration::ZERO));
+        }
         let start = clock.now();
         let elapsed = || clock.now().saturating_sub(start);
         let limit = self.timeout.unwrap_or(Duration::MAX);
-        if !self.sleep.is_zero() && !self.look(port)? {
-            clock.sleep(self.sleep.min(limit));
+        while let Some(left) = self.sleep.min(limit).checked_sub(elapsed())
+            && !left.is_zero()
+        {
+            clock.sleep(if left >= LONG_SLEEP {
+                left - LONG_SLEEP / 16
+            } else {
+                left.min(LONGEST_NAP)
+            });
             if self.look(port)? {
                 return Ok(Outcome::Overslept);
             }

@@ -18,7 +18,8 @@ const SPIN: Duration = Duration::from_micros(30);
 /// Naps are this fraction of the youngest wait's age, so that lateness stays in proportion.
 const NAP_DIVISOR: u32 = 16;
 const SHORTEST_NAP: Duration = Duration::from_micros(10);
-const LONGEST_NAP: Duration = Duration::from_micros(200);
+/// A core that idles longer goes cold, and is slow to wake.
+const LONGEST_NAP: Duration = Duration::from_micros(150);
 /// How often the driver is asked, and how soon a dropped ticket is looked at.
 const BACKSTOP: Duration = Duration::from_millis(1);
 

@@ -37,7 +37,7 @@ fn accept_all(ring: &Arc<Ring>, carrier: &mut Carrier) -> Result<(), Error> {
                     Some(nccl) if route == Route::Nccl => nccl.carry(&mut slot, &carrier.wire)?,
                     _ => carrier.wire.receive_slot(&mut slot, &carrier.copier)?,
                 }
-                slot.publish();
+                slot.return_as(Phase::Sent);
                 next_hop += 1;
             }
             Message::Again { hop } => {

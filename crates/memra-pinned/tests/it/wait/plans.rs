@@ -77,7 +77,7 @@ fn each_method_waits_in_its_own_way() {
         assert!(matches!(step.run(Plan::new(method)), Ok(Outcome::Finished(at)) if at <= us(301)));
         (step.blocked.get(), step.queries.get())
     });
-    assert_eq!(seen, [(true, 1), (false, 300), (false, 0)]);
+    assert_eq!(seen, [(true, 1), (false, 299), (false, 0)]);
 }
 
 #[test]
@@ -88,7 +88,8 @@ fn each_method_can_sleep_first_and_notices_oversleeping() {
         assert!(matches!(long.run(plan), Ok(Outcome::Finished(_))));
         assert_eq!(short.run(plan), Ok(Outcome::Overslept));
         assert!(matches!(done.run(plan), Ok(Outcome::Finished(_))));
-        assert_eq!((long.slept.get(), done.slept.get()), (us(860), us(0)));
+        assert!((us(800)..=us(860)).contains(&long.slept.get()) && done.slept.get().is_zero());
+        assert!(short.now() < us(700), "it looks between naps");
     }
 }
 

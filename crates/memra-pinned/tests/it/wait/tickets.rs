@@ -186,7 +186,10 @@ fn gpu_a_kernel_that_faults_ends_every_way_of_waiting_with_the_error() {
     let (awaited, tickets) = (gate.ticket(), every_way().map(|wait| (wait, gate.ticket())));
     let mut executor = Executor::new();
     executor.spawn(awaited);
-    executor.spawn(async { gate.open(); Ok(()) });
+    executor.spawn(async {
+        gate.open();
+        Ok(())
+    });
     assert_eq!(executor.last().unwrap().unwrap_err().kind(), ErrorKind::DeviceLost);
     for (wait, ticket) in tickets {
         assert_eq!(wait(ticket).unwrap_err().kind(), ErrorKind::DeviceLost);
