@@ -68,6 +68,7 @@ __device__ inline uint64_t sum_tile(const Arguments& arguments, uint64_t tile, u
 }
 
 // Adds up every thread's `sum`. Returns true in the one thread that ends up with the total.
+// Blocks with no tile take part too, so a verdict proves that every block has read its arguments.
 __device__ inline bool grid_total(uint64_t& sum, Tally* tally) {
   __shared__ uint64_t of_warp[THREADS / 32];
   sum = checksum::warp_total(sum);
@@ -98,16 +99,33 @@ __device__ inline bool sum_payload(const Arguments& arguments, uint64_t& sum) {
   return grid_total(sum, arguments.tally);
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS, 4) pack(Arguments arguments) {
+__device__ inline void pack_payload(const Arguments& arguments) {
   uint64_t sum;
   if (sum_payload<true>(arguments, sum)) *arguments.seal = sum + arguments.key;
 }
 
 // No fence orders the verdict before the word: the host accepts only a verdict that it has seen.
-extern "C" __global__ void __launch_bounds__(THREADS, 4) verify(Arguments arguments) {
+__device__ inline void verify_payload(const Arguments& arguments) {
   const uint64_t seal = __ldcg(arguments.seal);
   uint64_t sum;
   if (!sum_payload<false>(arguments, sum)) return;
   *arguments.verdict = arguments.check << 1 | (sum + arguments.key == seal);
   *arguments.word = arguments.word_value;
 }
+
+// Arguments that the host has left in pinned memory, in one read across the link.
+__device__ inline Arguments fetch(const volatile uint64_t* posted) {
+  __shared__ Arguments arguments;
+  if (threadIdx.x < sizeof(Arguments) / 8) reinterpret_cast<uint64_t*>(&arguments)[threadIdx.x] = posted[threadIdx.x];
+  __syncthreads();
+  return arguments;
+}
+
+#define KERNEL extern "C" __global__ void __launch_bounds__(THREADS, 4)
+
+KERNEL pack(Arguments arguments) { pack_payload(arguments); }
+KERNEL verify(Arguments arguments) { verify_payload(arguments); }
+
+// For prepared launches, whose own argument never changes.
+KERNEL pack_posted(const volatile uint64_t* posted) { pack_payload(fetch(posted)); }
+KERNEL verify_posted(const volatile uint64_t* posted) { verify_payload(fetch(posted)); }

@@ -1,3 +1,5 @@
+pub(crate) mod prepared;
+
 use std::ffi::{CStr, CString};
 use std::sync::Arc;
 

@@ -19,6 +19,7 @@ pub use dtype::DType;
 pub use error::{Error, ErrorKind, Result};
 pub use event::Event;
 pub use graph::Graph;
+pub use kernel::prepared::PreparedLaunch;
 pub use kernel::{Kernel, Launch, Module, Ptx};
 pub use link::Link;
 pub use memory::{DeviceMemory, HostMemory};

@@ -145,7 +145,7 @@ impl Receiver {
     fn queue_check(&self, slot: &mut Lent) -> Result<Completion, Error> {
         let verifier = self.ring.verifier();
         slot.busy.iter().try_for_each(|sent| verifier.stream.wait(sent))?;
-        let parcel = slot.parcel(&slot.inbox, self.ring.salt);
+        let parcel = slot.parcel(&slot.inbox);
         let verdict = self.ring.verdict(slot.index).as_ptr() as u64;
         self.ring.gear.completions.written_by(&verifier.stream, |word| {
             // SAFETY: the ring outlives the slot's `busy` event, which the payload's drop records.

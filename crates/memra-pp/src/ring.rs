@@ -8,11 +8,12 @@ use std::time::{Duration, Instant};
 
 use memra_core::{HostMemory, Stream};
 use memra_pinned::wait::{Completion, Completions};
+use memra_tensor::Root;
 use parking_lot::{Condvar, Mutex, MutexGuard};
 
-use crate::check::Checker;
+use crate::check::{Checker, Parcel};
 use crate::link::Link;
-use crate::slot::Slot;
+use crate::slot::{Slot, address};
 use crate::{Config, Counters, Error, Route};
 
 /// Hop `n` passes through slot `n % slots`. A slot is lent out of the ring to be worked on, so no
@@ -23,7 +24,7 @@ pub(crate) struct Ring {
     /// What work in flight uses besides the slots. An `Arc`, so that it can be leaked with them.
     pub(crate) gear: Arc<Gear>,
     pub(crate) config: Config,
-    pub(crate) salt: u64,
+    salt: u64,
 }
 
 pub(crate) struct Gear {
@@ -95,8 +96,8 @@ impl Ring {
             lost: None,
         };
         let gear = Arc::new(Gear {
-            packer: from.map(Checker::new).transpose()?,
-            verifier: to.map(Checker::new).transpose()?,
+            packer: from.map(|stream| Checker::packer(stream, config.slots)).transpose()?,
+            verifier: to.map(|stream| Checker::verifier(stream, config.slots)).transpose()?,
             link,
             completions: Completions::new(&device)?,
             verdicts: HostMemory::new(&device, 8 * config.slots)?,
@@ -255,6 +256,12 @@ pub(crate) struct Lent {
 }
 
 impl Lent {
+    /// The slot's payload as it lies in `buffer`, one of the slot's own.
+    pub(crate) fn parcel(&self, buffer: &Root) -> Parcel {
+        let (bytes, key) = (self.label.bytes, self.label.key(self.ring.salt));
+        Parcel { index: self.index, slot: address(buffer), bytes, key }
+    }
+
     pub(crate) fn return_as(mut self, phase: Phase) {
         self.then = Some(phase);
     }

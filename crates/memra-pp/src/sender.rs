@@ -139,7 +139,7 @@ impl Sender {
         if slot.outbox.is_none() {
             slot.busy.iter().try_for_each(|consumed| packer.stream.wait(consumed))?;
         }
-        let parcel = slot.parcel(slot.outbox.as_ref().unwrap_or(&slot.inbox), self.ring.salt);
+        let parcel = slot.parcel(slot.outbox.as_ref().unwrap_or(&slot.inbox));
         // SAFETY: the payload is fenced below, and the slot's `busy` event comes after this.
         unsafe { packer.pack(payload.address(), parcel)? };
         let packed = packer.stream.record()?;

@@ -1,7 +1,7 @@
 use memra_core::{DType, Device, Event, HostMemory};
 use memra_tensor::{Root, View, ViewMut};
 
-use crate::check::{HEADER_BYTES, Parcel};
+use crate::check::HEADER_BYTES;
 use crate::label::Label;
 use crate::link::Link;
 use crate::{Error, Route};
@@ -73,10 +73,6 @@ impl Slot {
     /// The bytes that cross a link: the header and the payload.
     pub(crate) fn wire_bytes(&self) -> usize {
         HEADER_BYTES + self.label.bytes
-    }
-
-    pub(crate) fn parcel(&self, buffer: &Root, salt: u64) -> Parcel {
-        Parcel { slot: address(buffer), bytes: self.label.bytes, key: self.label.key(salt) }
     }
 
     pub(crate) fn payload(&self) -> View<'_> {

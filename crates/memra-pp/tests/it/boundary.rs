@@ -33,7 +33,7 @@ on_every_backend! {
         let contents = pattern(1, (9 << 20) + 64);
         let mut pair = Pair::new(rig.device(), rig.device(), &small());
         let source = uploaded(&pair.from, &contents);
-        for len in [0, 1, 15, 16, 17, 4096, 16384, 16385, 100_001, (9 << 20) + 3] {
+        for len in [0, 1, 15, 16, 17, 4096, 16384, 16385, 100_001, 256 << 10, (256 << 10) + 1, (9 << 20) + 3] {
             for start in [0, 1, 8] {
                 pair.sender.send(&whole(&source).narrow(0, start, len).unwrap()).unwrap();
                 assert!(pair.receive().unwrap() == contents[start..start + len], "{len} at {start}");
@@ -63,8 +63,8 @@ on_every_backend! {
         let zeros = uploaded(&pair.from, &vec![0; LEN]);
         pair.sender.send(&whole(&zeros)).unwrap();
         let slot = pair.receiver.recv().unwrap().verified().unwrap().view().address();
-        for at in [0, 16383, 5 << 20, LEN - 1] {
-            let hop = pair.sender.send(&whole(&zeros)).unwrap();
+        for (len, at) in [(1, 0), (100_001, 100_000), (LEN, 16383), (LEN, 5 << 20), (LEN, LEN - 1)] {
+            let hop = pair.sender.send(&whole(&zeros).narrow(0, 0, len).unwrap()).unwrap();
             unsafe { pair.from.stream().fill(slot + at as u64, 0x80, 1).unwrap() };
             pair.from.stream().synchronize().unwrap();
             assert!(matches!(pair.receive(), Err(Error::NoCopy { hop: failed }) if failed == hop));
@@ -96,6 +96,7 @@ on_every_pair! {
             let config = small().slots(slots).planned_bytes(2 << 20);
             for mut pair in Pair::on_each_route(rig.devices(), &config) {
                 assert!(delivers_with_nothing_waited_for(&mut pair, 2 << 20));
+                assert!(delivers_with_nothing_waited_for(&mut pair, 40_000));
             }
         }
     }

@@ -94,6 +94,13 @@ fn each_method_can_sleep_first_and_notices_oversleeping() {
 }
 
 #[test]
+fn a_long_sleep_is_mostly_one_piece() {
+    let step = Step::of(2_000_000);
+    step.run(Plan::new(Method::Poll).after_sleep(us(1_999_900))).unwrap();
+    assert!(step.queries.get() < 120 && step.now() < us(2_000_010));
+}
+
+#[test]
 fn a_timeout_cuts_every_method_and_the_sleep_short() {
     for method in METHODS {
         for sleep in [Duration::ZERO, Duration::MAX] {
