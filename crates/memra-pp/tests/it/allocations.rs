@@ -25,6 +25,9 @@ static ALLOCATOR: Counting = Counting;
 
 on_every_pair! {
     fn a_hop_allocates_nothing_in_steady_state(rig) {
+        // A driver function allocates once, when it is looked up, and a wait may call these late.
+        let event = rig.device().stream().unwrap().record().unwrap();
+        event.is_complete().and(event.synchronize()).unwrap();
         for mut pair in Pair::on_each_route(rig.devices(), &small()) {
             let source = uploaded(&pair.from, &[7; 512]);
             let allocations_of_ten_hops = |()| {

@@ -25,6 +25,9 @@ static ALLOCATOR: Counting = Counting;
 on_every_backend! {
     fn a_wait_allocates_nothing_in_steady_state(rig) {
         let (stream, completions) = (rig.device().stream().unwrap(), Completions::new(rig.device()).unwrap());
+        // A driver function allocates once, when it is looked up, and a wait may call these late.
+        let event = stream.record().unwrap();
+        event.is_complete().and(event.synchronize()).unwrap();
         let allocations_of_a_wait = || {
             let (before, captured) = (ALLOCATIONS.get(), [7u64; 15]);
             let both = [(); 2].map(|()| completions.after(&stream).unwrap());
