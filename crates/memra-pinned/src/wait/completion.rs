@@ -232,7 +232,7 @@ impl Page {
 }
 
 impl Drop for Page {
-    /// Waits on events where it can: draining the context would break a graph capture, and this
+    /// Waits on events, or leaks: draining the context would break a graph capture, and this
     /// may be the watcher's thread.
     fn drop(&mut self) {
         let landed = |(slot, used): (Slot, &Use)| {
@@ -242,6 +242,8 @@ impl Drop for Page {
         if Slot::ALL.into_iter().zip(self.uses.get_mut().iter()).all(landed) {
             // SAFETY: each slot's last write has run, and so have those before it.
             unsafe { self.line.assume_drained() };
+        } else {
+            self.line.leak();
         }
     }
 }

@@ -13,7 +13,7 @@ use super::word::has_reached;
 /// [`Completions`](super::Completions) keeps lines for you and avoids the drain.
 pub struct Line<D: Driver = Device> {
     driver: D,
-    /// `None` only while the line is dropped.
+    /// `None` only while the line is dropped or leaked.
     held: Option<(D::Context, D::Page)>,
     words: NonNull<[AtomicU64; Slot::COUNT]>,
     address: u64,
@@ -146,6 +146,11 @@ impl<D: Driver> Line<D> {
     /// Every store queued so far has run.
     pub(super) unsafe fn assume_drained(&mut self) {
         *self.store_queued.get_mut() = false;
+    }
+
+    /// Leaks the page and the context, in place of the drop's drain.
+    pub(super) fn leak(&mut self) {
+        std::mem::forget(self.held.take());
     }
 
     fn word(&self, slot: Slot) -> &AtomicU64 {
