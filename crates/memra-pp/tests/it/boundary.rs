@@ -20,6 +20,8 @@ fn delivers_with_nothing_waited_for(pair: &mut Pair, bytes: usize) -> bool {
         let Ok(arrival) = pair.receiver.recv() else { return false };
         let (payload, verdict) = arrival.provisional();
         let place = whole(&kept).address() + (hop * bytes) as u64;
+        // Compute that holds the reader back, so that the next send could overtake it.
+        (0..40).for_each(|_| unsafe { pair.to.stream().fill(place, 0, 64).unwrap() });
         unsafe { pair.to.stream().copy(place, payload.view().address(), bytes).unwrap() };
         verdicts.push(verdict);
     }
