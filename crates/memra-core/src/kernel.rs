@@ -93,6 +93,19 @@ impl Kernel {
         let set = || unsafe { call!(cuFuncSetAttribute(self.raw.0, limit, bytes as i32)) };
         self.module.0.device.context()?.with(set)
     }
+
+    /// Asks for clusters beyond the portable 8 blocks, and returns the largest that the card can
+    /// run with `shape`'s threads and shared memory. Needs sm_90.
+    pub fn allow_large_clusters(&self, shape: Launch) -> Result<u32> {
+        let large = sys::CUfunction_attribute::CU_FUNC_ATTRIBUTE_NON_PORTABLE_CLUSTER_SIZE_ALLOWED;
+        let config = shape.config(std::ptr::null_mut(), &mut []);
+        // SAFETY: the kernel is alive, and the second call writes one number.
+        let largest = self.module.0.device.context()?.with(|| unsafe {
+            call!(cuFuncSetAttribute(self.raw.0, large, 1))?;
+            output(|out| call!(cuOccupancyMaxPotentialClusterSize(out, self.raw.0, &config)))
+        })?;
+        Ok(largest as u32)
+    }
 }
 
 /// The shape of a launch.
@@ -102,12 +115,13 @@ pub struct Launch {
     threads: u32,
     shared_bytes: u32,
     cluster: u32,
+    early: bool,
 }
 
 impl Launch {
     /// `blocks` blocks of `threads` threads.
     pub const fn new(blocks: u32, threads: u32) -> Self {
-        Self { blocks, threads, shared_bytes: 0, cluster: 1 }
+        Self { blocks, threads, shared_bytes: 0, cluster: 1, early: false }
     }
 
     /// Gives each block this much dynamic shared memory.
@@ -122,6 +136,33 @@ impl Launch {
     pub const fn cluster(mut self, blocks: u32) -> Self {
         self.cluster = blocks;
         self
+    }
+
+    /// Lets the kernel start while the one before it on the stream drains. Needs sm_90, and a
+    /// kernel that runs `griddepcontrol.wait` before it touches global memory.
+    #[must_use]
+    pub const fn early(mut self, early: bool) -> Self {
+        self.early = early;
+        self
+    }
+
+    fn config(
+        self,
+        stream: sys::CUstream,
+        with: &mut [sys::CUlaunchAttribute],
+    ) -> sys::CUlaunchConfig {
+        sys::CUlaunchConfig {
+            gridDimX: self.blocks,
+            gridDimY: 1,
+            gridDimZ: 1,
+            blockDimX: self.threads,
+            blockDimY: 1,
+            blockDimZ: 1,
+            sharedMemBytes: self.shared_bytes,
+            hStream: stream,
+            attrs: with.as_mut_ptr(),
+            numAttrs: with.len() as u32,
+        }
     }
 }
 
@@ -139,28 +180,21 @@ impl Stream {
         argument: &A,
     ) -> Result<()> {
         self.device().check_owns("the kernel", kernel.module.0.device.id())?;
-        // SAFETY: zeros are a valid attribute, and its id names the union field that is set.
-        let mut cluster = unsafe {
-            let mut attribute: sys::CUlaunchAttribute = std::mem::zeroed();
-            attribute.id = sys::CUlaunchAttributeID::CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION;
-            let size = &mut attribute.value.clusterDim;
+        // SAFETY: zeros are valid attributes, and each id names the union field that is set.
+        let mut attributes = unsafe {
+            let [mut cluster, mut early]: [sys::CUlaunchAttribute; 2] = std::mem::zeroed();
+            cluster.id = sys::CUlaunchAttributeID::CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION;
+            let size = &mut cluster.value.clusterDim;
             (size.x, size.y, size.z) = (shape.cluster, 1, 1);
-            attribute
+            early.id =
+                sys::CUlaunchAttributeID::CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION;
+            early.value.programmaticStreamSerializationAllowed = 1;
+            [cluster, early]
         };
+        let wanted = usize::from(shape.cluster <= 1)..1 + usize::from(shape.early);
         let mut arguments = [std::ptr::from_ref(argument).cast_mut().cast()];
         self.enqueue(|stream| {
-            let config = sys::CUlaunchConfig {
-                gridDimX: shape.blocks,
-                gridDimY: 1,
-                gridDimZ: 1,
-                blockDimX: shape.threads,
-                blockDimY: 1,
-                blockDimZ: 1,
-                sharedMemBytes: shape.shared_bytes,
-                hStream: stream,
-                attrs: &mut cluster,
-                numAttrs: u32::from(shape.cluster > 1),
-            };
+            let config = shape.config(stream, &mut attributes[wanted]);
             let no_extra = std::ptr::null_mut();
             // SAFETY: the driver copies the argument now, and the caller vouches for the rest.
             unsafe {
