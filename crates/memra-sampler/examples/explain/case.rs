@@ -1,0 +1,79 @@
+//! A row and its settings as JSON. Numbers that JSON lacks are `"nan"`, `"inf"` and `"-inf"`.
+
+use std::collections::BTreeMap;
+
+use anyhow::{Context, Result};
+use memra_sampler::{Request, Settings};
+use serde::Deserialize;
+
+#[derive(Debug, Deserialize)]
+pub(crate) struct Case {
+    logits: Vec<Number>,
+    /// The real size, when the row is padded.
+    vocab: Option<usize>,
+    allowed: Option<Vec<i64>>,
+    logit_bias: Option<BTreeMap<u32, Number>>,
+    history: Option<Vec<i64>>,
+    last_n: Option<usize>,
+    prompt_len: Option<usize>,
+    repetition_penalty: Option<Number>,
+    frequency_penalty: Option<Number>,
+    presence_penalty: Option<Number>,
+    temperature: Option<Number>,
+    top_k: Option<usize>,
+    top_p: Option<Number>,
+    min_p: Option<Number>,
+    seed: Option<u64>,
+    position: Option<u64>,
+}
+
+#[derive(Clone, Copy, Debug, Deserialize)]
+#[serde(try_from = "serde_json::Value")]
+struct Number(f32);
+
+impl TryFrom<serde_json::Value> for Number {
+    type Error = String;
+
+    fn try_from(value: serde_json::Value) -> Result<Self, String> {
+        let number = value.as_f64().or_else(|| value.as_str()?.parse().ok());
+        number.map(|number| Self(number as f32)).ok_or_else(|| format!("{value} is not a number"))
+    }
+}
+
+impl Case {
+    pub(crate) fn logits(&self) -> Result<Vec<f32>> {
+        let vocabulary = self.vocab.unwrap_or(self.logits.len());
+        let row =
+            self.logits.get(..vocabulary).context("the row is shorter than the vocabulary")?;
+        Ok(row.iter().map(|logit| logit.0).collect())
+    }
+
+    pub(crate) fn mask(&self, vocabulary: usize) -> Option<Vec<u32>> {
+        let mut mask = vec![0; vocabulary.div_ceil(32)];
+        for &id in self.allowed.as_ref()?.iter().filter(|id| (0..vocabulary as i64).contains(id)) {
+            mask[id as usize / 32] |= 1 << (id % 32);
+        }
+        Some(mask)
+    }
+
+    pub(crate) fn request(&self) -> Result<Request> {
+        let or = |number: Option<Number>, default| number.map_or(default, |number| number.0);
+        let settings = Settings::new()
+            .seed(self.seed.unwrap_or(0))
+            .temperature(or(self.temperature, 1.0))
+            .top_k(self.top_k.unwrap_or(0))
+            .top_p(or(self.top_p, 1.0))
+            .min_p(or(self.min_p, 0.0))
+            .repetition_penalty(or(self.repetition_penalty, 1.0))
+            .frequency_penalty(or(self.frequency_penalty, 0.0))
+            .presence_penalty(or(self.presence_penalty, 0.0))
+            .penalty_window(self.last_n.unwrap_or(usize::MAX));
+        let history = self.history.iter().flatten();
+        let history: Vec<u32> = history.map(|&id| id.try_into().unwrap_or(u32::MAX)).collect();
+        let bias = self.logit_bias.iter().flatten().map(|(&id, value)| (id, value.0));
+        Ok(Request::new(settings)?
+            .with_history(&history, self.prompt_len.unwrap_or(0))
+            .with_bias(bias)?
+            .at(self.position.unwrap_or(0)))
+    }
+}

@@ -1,0 +1,22 @@
+#![doc = include_str!("../README.md")]
+
+mod arithmetic;
+mod cpu;
+mod device;
+mod edit;
+mod error;
+mod logprobs;
+mod request;
+mod row;
+mod settings;
+
+pub use arithmetic::{ARITHMETIC, MAX_VOCABULARY};
+pub use cpu::{CpuPath, CpuSampler, Verified};
+pub use device::{Batch, Builder, Draw, Draws, Sampler};
+pub use error::{Error, Result, RowError};
+pub use half::{bf16, f16};
+pub use logprobs::{Logprobs, MAX_TOP_LOGPROBS, Report};
+pub use memra_pinned::wait::Ticket;
+pub use request::Request;
+pub use row::Row;
+pub use settings::Settings;
