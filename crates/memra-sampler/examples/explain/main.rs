@@ -5,7 +5,7 @@
 //!
 //! ```text
 //! $ echo '{"logits": [1, 2, "-inf"], "top_p": 0.9}' | cargo run -p memra-sampler --example explain
-//! {"ids":[0,1],"probs":[0.26894143,0.7310586],"token":1}
+//! {"ids":[0,1],"probs":[0.26894143,0.73105854],"token":1}
 //! ```
 
 mod case;
