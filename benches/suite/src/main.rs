@@ -1,12 +1,16 @@
 //! Memra's benchmarks. Each goes through the public API and measures its baseline in the same run.
 
+mod cache;
 mod harness;
+mod pinned;
 mod sampler;
 mod transport;
 mod wait;
 
 fn main() -> anyhow::Result<()> {
     let bench = harness::Bench::from_arguments();
+    pinned::run(&bench);
+    cache::run(&bench);
     wait::run(&bench);
     transport::run(&bench);
     sampler::run(&bench);

@@ -174,6 +174,7 @@ impl Book {
     /// Pins the root of `owner`'s tree, which lasts for as long as it has a pin or a child.
     pub(crate) fn pin_root(&mut self, owner: &Arc<Owner>) -> Result<NodeId, Refusal> {
         if owner.generation.has_ended() {
+            self.count_refusal(Refusal::Stale);
             return Err(Refusal::Stale);
         }
         let root = self.root(owner).unwrap_or_else(|| {

@@ -31,8 +31,7 @@ impl Book {
     /// Adds as much of the offer as fits, evicting only for what it adds.
     pub(crate) fn admit(&mut self, offer: &Offer<'_>) -> Result<Admitted, Refusal> {
         let prompt = &offer.prompt;
-        let root =
-            self.pin_root(&prompt.scope.owner).inspect_err(|&why| self.count_refusal(why))?;
+        let root = self.pin_root(&prompt.scope.owner)?;
         let mut last = self.descend(root, prompt);
         self.move_pin(root, last);
 
@@ -175,7 +174,7 @@ impl Book {
         self.unpin(from);
     }
 
-    fn count_refusal(&mut self, why: Refusal) {
+    pub(super) fn count_refusal(&mut self, why: Refusal) {
         let refusals = &mut self.stats.refusals;
         *match why {
             Refusal::Full => &mut refusals.full,

@@ -1,0 +1,19 @@
+//! The prefix cache: moving entries, and finding them.
+
+mod compute;
+mod engine;
+mod lookups;
+mod transfers;
+
+use crate::harness::Bench;
+
+pub(crate) fn run(bench: &Bench) {
+    bench.on_gpu("restore-32k", |gpu| transfers::restore_from_host(gpu, 8));
+    bench.on_gpu("restore-4k", |gpu| transfers::restore_from_host(gpu, 1));
+    bench.on_gpu("demote-32k", transfers::demote);
+    bench.on_gpu("restore-device", transfers::restore_from_device);
+    bench.on_gpu("restore-hybrid", transfers::restore_hybrid);
+    bench.on_gpu("compute-beside-restore", |gpu| compute::beside_restore(bench, gpu));
+    bench.on_cpu("lookup-growth", lookups::growth);
+    bench.on_gpu("lookup-during-transfers", lookups::during_transfers);
+}

@@ -1,0 +1,107 @@
+//! Restores and demotions, against one plain copy of as many bytes.
+
+use anyhow::{Result, ensure};
+use memra_cache::{Attention, Cache, Layout, Model, Place, Pool, Tier};
+use memra_core::{DType, Device, Stream};
+use memra_pinned::{PinnedBuf, Route};
+use memra_tensor::Root;
+
+use super::engine::{Engine, GIB, PAGE_TOKENS, llama, random};
+use crate::harness::{Figure, medians, seconds};
+
+const RUNS: usize = 15;
+
+/// One contiguous copy on the copy engine.
+pub(super) struct PlainCopy {
+    stream: Stream,
+    from: Root,
+    to: Root,
+}
+
+impl PlainCopy {
+    pub(super) fn new(gpu: &Device, bytes: usize, route: Route) -> Result<Self> {
+        let stream = gpu.stream()?;
+        let pinned = || -> Result<Root> {
+            let mut buffer = PinnedBuf::zeroed(gpu, bytes)?;
+            fastrand::Rng::with_seed(1).fill(&mut buffer);
+            Ok(buffer.into_root())
+        };
+        let from = if route == Route::Upload { pinned()? } else { random(&stream, bytes, 1)? };
+        let to = if route == Route::Download { pinned()? } else { Root::alloc(gpu, bytes)? };
+        Ok(Self { stream, from, to })
+    }
+
+    pub(super) fn seconds(&self) -> Result<f64> {
+        let [from, to] = [&self.from, &self.to]
+            .map(|root| root.view(DType::U8, &[0]).map(|view| view.address()));
+        let (from, to) = (from?, to?);
+        seconds(|| {
+            // SAFETY: the roots are ours and of one size, and the copy ends before this returns.
+            unsafe { self.stream.copy(to, from, self.to.extent().len())? };
+            Ok(self.stream.synchronize()?)
+        })
+    }
+}
+
+pub(super) fn restore_from_host(gpu: &Device, kv_heads: usize) -> Result<Figure> {
+    restore(Engine::dense(&llama(gpu, kv_heads)?, GIB)?, Tier::Host)
+}
+
+pub(super) fn restore_from_device(gpu: &Device) -> Result<Figure> {
+    restore(Engine::dense(&llama(gpu, 8)?, GIB)?, Tier::Device)
+}
+
+/// 48 recurrent layers with 160 MB of state, and 15 attention layers with 30 KB a token.
+pub(super) fn restore_hybrid(gpu: &Device) -> Result<Figure> {
+    let layers =
+        (0..63).map(|layer| (layer % 4 == 3).then_some(Attention::new(2, 256, DType::BF16)));
+    let layout = Layout::hybrid(gpu, PAGE_TOKENS, layers, DType::F32)?;
+    restore(Engine::new(&layout, 4096, |plane| [188_416, 3 << 20][plane % 2])?, Tier::Host)
+}
+
+fn restore(mut engine: Engine, tier: Tier) -> Result<Figure> {
+    let (bytes, builder) = (engine.bytes(), Cache::builder(&engine.layout));
+    let budget = bytes as u64 + (1 << 20);
+    let (builder, route) = match tier {
+        Tier::Device => (builder.device_budget(budget), Route::Local),
+        _ => (builder.host_budget(budget), Route::Upload),
+    };
+    let (cache, scope) = engine.cached(builder)?;
+    let plain = PlainCopy::new(&engine.stream.device().clone(), bytes, route)?;
+    let (ours, baseline) =
+        medians(RUNS, || seconds(|| engine.restore(&cache, &scope, tier)), || plain.seconds())?;
+    Ok(Figure::bandwidth(bytes, ours, baseline))
+}
+
+/// A new request takes a whole pool that is full of published pages, so all of them go to the host.
+pub(super) fn demote(gpu: &Device) -> Result<Figure> {
+    let layout = llama(gpu, 8)?;
+    let mut engine = Engine::dense(&layout, GIB)?;
+    // SAFETY: nothing but the cache touches the pool from here on.
+    let pool = unsafe { Pool::register(&layout, engine.views()?)? };
+    let cache = Cache::builder(&layout).pool(pool).host_budget(GIB as u64).build()?;
+    let scope = cache.load_model(Model::new("bench"))?;
+    let (stream, tokens) = (&engine.stream, engine.tokens());
+    let take_the_pool = || -> Result<_> {
+        let (mut table, _) = cache.lookup(&scope, &[])?.into_table(Place::NONE, stream)?;
+        table.grow(tokens.len(), stream)?;
+        stream.synchronize()?;
+        Ok(table)
+    };
+    let demote = || {
+        cache.clear();
+        cache.settle()?;
+        take_the_pool()?.publish(tokens, Place::NONE, stream)?.wait()?;
+        cache.settle()?;
+        let time = seconds(take_the_pool)?;
+        ensure!(cache.stats().host.used_bytes == GIB as u64, "not every page was demoted");
+        Ok(time)
+    };
+    let plain = PlainCopy::new(gpu, GIB, Route::Download)?;
+    let (ours, baseline) = medians(RUNS, demote, || plain.seconds())?;
+    cache.settle()?;
+    let (_table, restored) =
+        cache.lookup(&scope, &engine.prompt)?.into_table(Place::NONE, stream)?;
+    ensure!(restored.wait()?.tokens() == tokens.len(), "the demoted pages did not verify");
+    Ok(Figure::bandwidth(GIB, ours, baseline))
+}

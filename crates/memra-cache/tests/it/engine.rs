@@ -1,0 +1,229 @@
+//! A stand-in engine whose every byte depends on the prefix that it was computed from.
+
+use std::hash::{DefaultHasher, Hash, Hasher};
+
+use memra_cache::{Builder, Cache, Layout, Model, Plane, Restored, Scope, State, Stored, Tier};
+use memra_core::{DType, Device, Stream};
+use memra_tensor::Root;
+
+pub const PAGE: usize = 4;
+const MOST_TOKENS: usize = 256;
+
+/// Two planes, 256 bytes a page.
+pub fn dense(device: &Device) -> Layout {
+    Layout::new(
+        PAGE,
+        [
+            Plane::rows("k", device, DType::F16, 24),
+            Plane::rows("v", device, DType::F16, 8).layer(1),
+        ],
+    )
+    .unwrap()
+}
+
+/// [`dense`], with a state plane of 1,000 bytes.
+pub fn hybrid(device: &Device) -> Layout {
+    dense(device).with_planes([Plane::state("ssm", device, DType::F32).layer(2)]).unwrap()
+}
+
+/// `len` tokens that share nothing with those of another `name`.
+pub fn text(name: u32, len: usize) -> Vec<u32> {
+    (0..len as u32).map(|position| name * 1000 + position).collect()
+}
+
+/// The same tokens with one more, so that all of them can hit.
+pub fn and_next(tokens: &[u32]) -> Vec<u32> {
+    [tokens, &[u32::MAX]].concat()
+}
+
+/// A cache with room for so many pages in each tier.
+pub fn sized(layout: &Layout, device_pages: u64, host_pages: u64) -> Builder {
+    Cache::builder(layout)
+        .device_budget(device_pages * layout.page_bytes())
+        .host_budget(host_pages * layout.page_bytes())
+}
+
+pub fn open(builder: Builder) -> (Cache, Scope) {
+    let cache = builder.build().unwrap();
+    let scope = cache.load_model(Model::new("model").fingerprint("weights")).unwrap();
+    (cache, scope)
+}
+
+/// Tokens of a hit on all of `tokens`, by tier.
+pub fn cached(cache: &Cache, scope: &Scope, tokens: &[u32]) -> (usize, usize) {
+    let probe = cache.probe(scope, &and_next(tokens)).unwrap();
+    (probe.tokens_in(Tier::Device), probe.tokens_in(Tier::Host))
+}
+
+/// Nothing is leased or lost.
+pub fn assert_idle(cache: &Cache) {
+    cache.settle().unwrap();
+    let stats = cache.stats();
+    assert_eq!(
+        (stats.device.leased_bytes, stats.host.leased_bytes, cache.check_books()),
+        (0, 0, 0)
+    );
+}
+
+pub fn bytes_from(seed: impl Hash, len: usize) -> Vec<u8> {
+    let (mut hasher, mut bytes) = (DefaultHasher::new(), vec![0; len]);
+    seed.hash(&mut hasher);
+    fastrand::Rng::with_seed(hasher.finish()).fill(&mut bytes);
+    bytes
+}
+
+/// One request's contiguous memory.
+pub struct Engine {
+    pub layout: Layout,
+    pub streams: Vec<Stream>,
+    pub roots: Vec<Root>,
+    /// By plane, for those with no rows. `None` leaves it unbound.
+    pub sizes: Vec<Option<usize>>,
+    /// Stands for the weights, the tenant and all else that state depends on.
+    pub salt: u64,
+}
+
+/// Plane names say how they depend on tokens: `name/pool/window/lookahead`.
+fn rules(plane: &Plane) -> (usize, usize, usize) {
+    let mut numbers = plane.name().split('/').skip(1).map(|number| number.parse().unwrap());
+    (
+        numbers.next().unwrap_or(1),
+        numbers.next().filter(|&window| window > 0).unwrap_or(usize::MAX),
+        numbers.next().unwrap_or(0),
+    )
+}
+
+impl Engine {
+    pub fn new(layout: &Layout) -> Self {
+        Self::with_state(layout, 1000)
+    }
+
+    pub fn with_state(layout: &Layout, state_bytes: usize) -> Self {
+        let planes = layout.planes();
+        let allocate = |plane: &Plane| {
+            Root::alloc(
+                plane.device(),
+                plane.row_bytes().map_or(state_bytes, |row| row * MOST_TOKENS),
+            )
+            .unwrap()
+        };
+        Self {
+            layout: layout.clone(),
+            streams: layout.devices().iter().map(|device| device.stream().unwrap()).collect(),
+            roots: planes.iter().map(allocate).collect(),
+            sizes: planes
+                .iter()
+                .map(|plane| plane.row_bytes().is_none().then_some(state_bytes))
+                .collect(),
+            salt: 0,
+        }
+    }
+
+    /// What plane `number` holds after consuming `position` of `tokens`, and its first needed byte.
+    pub fn expected(&self, number: usize, tokens: &[u32], position: usize) -> (Vec<u8>, usize) {
+        let plane = &self.layout.planes()[number];
+        let (pool, window, lookahead) = rules(plane);
+        let Some(row_bytes) = plane.row_bytes() else {
+            return (
+                bytes_from(
+                    (self.salt, number, &tokens[..position]),
+                    self.sizes[number].unwrap_or(0),
+                ),
+                0,
+            );
+        };
+        let row = |row: usize| {
+            bytes_from((self.salt, number, &tokens[..(row + 1) * pool + lookahead]), row_bytes)
+        };
+        (
+            (0..position / pool).flat_map(row).collect(),
+            position.saturating_sub(window) / pool * row_bytes,
+        )
+    }
+
+    fn stream_of(&self, number: usize) -> Stream {
+        self.streams
+            .iter()
+            .find(|stream| stream.device() == self.layout.planes()[number].device())
+            .unwrap()
+            .clone()
+    }
+
+    pub fn write(&mut self, number: usize, bytes: &[u8]) {
+        let stream = self.stream_of(number);
+        self.roots[number]
+            .view_mut(DType::U8, &[bytes.len()])
+            .unwrap()
+            .upload(bytes, &stream)
+            .unwrap();
+    }
+
+    pub fn read(&self, number: usize, len: usize) -> Vec<u8> {
+        self.roots[number]
+            .view(DType::U8, &[len])
+            .unwrap()
+            .download(&self.stream_of(number))
+            .unwrap()
+    }
+
+    pub fn compute(&mut self, tokens: &[u32]) {
+        for number in 0..self.roots.len() {
+            let (mut bytes, first_needed) =
+                self.expected(number, tokens, tokens.len() - self.layout.lookahead());
+            bytes[..first_needed].fill(0xdd);
+            self.write(number, &bytes);
+        }
+    }
+
+    pub fn scribble(&mut self) {
+        (0..self.roots.len())
+            .for_each(|number| self.write(number, &vec![0xee; self.roots[number].extent().len()]));
+    }
+
+    pub fn holds(&self, tokens: &[u32], position: usize) -> bool {
+        (0..self.roots.len()).filter(|_| position > 0).all(|number| {
+            let (bytes, first_needed) = self.expected(number, tokens, position);
+            self.read(number, bytes.len())[first_needed..] == bytes[first_needed..]
+        })
+    }
+
+    pub fn state(&mut self) -> State<'_> {
+        let mut state = State::new(&self.layout);
+        for (number, (plane, root)) in self.layout.planes().iter().zip(&mut self.roots).enumerate()
+        {
+            let shape = plane
+                .row_bytes()
+                .map(|row| vec![MOST_TOKENS, row])
+                .or(self.sizes[number].map(|bytes| vec![bytes]));
+            if let Some(shape) = shape {
+                state.bind(number, root.view_mut(DType::U8, &shape).unwrap()).unwrap();
+            }
+        }
+        state
+    }
+
+    /// Computes and stores `tokens`.
+    pub fn store(&mut self, cache: &Cache, scope: &Scope, tokens: &[u32]) -> Stored {
+        self.compute(tokens);
+        let streams = self.streams.clone();
+        cache.store(scope, tokens, &self.state(), streams).unwrap().wait().unwrap()
+    }
+
+    /// Restores the hit for `prompt` over garbage, and checks every byte that is said to be good.
+    pub fn restore(&mut self, cache: &Cache, scope: &Scope, prompt: &[u32]) -> Restored {
+        self.scribble();
+        let (mut lease, streams) = (cache.lookup(scope, prompt).unwrap(), self.streams.clone());
+        let restored = lease.restore_and_wait(&self.state(), streams).unwrap();
+        assert!(
+            self.holds(prompt, restored.tokens()),
+            "wrong bytes in a hit of {}",
+            restored.tokens()
+        );
+        restored
+    }
+
+    /// How many of `tokens` hit, when a prompt goes on from them.
+    pub fn hit(&mut self, cache: &Cache, scope: &Scope, tokens: &[u32]) -> usize {
+        self.restore(cache, scope, &and_next(tokens)).tokens()
+    }
+}

@@ -1,0 +1,130 @@
+//! Damaged bytes, refused calls and lost devices.
+
+use memra_cache::{Cache, Model};
+use memra_core::ErrorKind;
+use memra_core::testing::{Fault, Rig, on_every_backend};
+
+use crate::engine::{Engine, and_next, assert_idle, cached, dense, hybrid, open, sized, text};
+
+on_every_backend! {
+    fn a_page_that_fails_its_check_is_dropped_and_those_before_it_are_good(rig) {
+        for (device_pages, bad) in [(0, 0), (0, 2), (8, 1), (2, 3)] {
+            let layout = dense(rig.device());
+            let ((cache, scope), mut engine) = (open(sized(&layout, device_pages, 8)), Engine::new(&layout));
+            engine.store(&cache, &scope, &text(1, 16));
+            assert!(cache.lookup(&scope, &text(1, 17)).unwrap().flip_bit(bad, 1).unwrap());
+            let restored = engine.restore(&cache, &scope, &text(1, 17));
+            assert_eq!((restored.tokens(), restored.failed()), (bad * 4, true));
+            let stats = cache.stats();
+            assert_eq!((stats.checksum_failures, stats.device.entries + stats.host.entries), (1, bad as u64));
+            engine.store(&cache, &scope, &text(1, 16));
+            assert_eq!(engine.hit(&cache, &scope, &text(1, 16)), 16);
+            assert_idle(&cache);
+        }
+    }
+}
+
+/// Stores, demotes, restores and promotes. Every byte reported good is checked.
+fn exercise(cache: &Cache, engine: &mut Engine) -> usize {
+    let scope = cache.load_model(Model::new("model")).unwrap();
+    (1..=3).for_each(|name| _ = engine.store(cache, &scope, &text(name, 10)));
+    [1, 1, 2, 2, 3, 3, 1, 1].iter().map(|&name| engine.hit(cache, &scope, &text(name, 10))).sum()
+}
+
+#[test]
+fn whichever_copy_goes_wrong_no_wrong_byte_is_reported_good() {
+    for (fault, layout) in
+        [(Fault::FlipBit, dense as fn(&_) -> _), (Fault::Garble, hybrid), (Fault::Drop, hybrid)]
+    {
+        let mut caught = 0;
+        for skip in 0.. {
+            let rig = Rig::simulated(skip);
+            let (layout, simulator) = (layout(rig.device()), rig.simulator().unwrap());
+            let mut engine = Engine::new(&layout);
+            let cache =
+                sized(&layout, if layout.needs_checkpoint() { 8 } else { 2 }, 64).build().unwrap();
+            // The cache's pieces are at most a frame, and the test's own copies are all larger.
+            let mut seen = 0;
+            simulator.corrupt_copies(move |copy| {
+                let ours = [192, 64, 256].contains(&copy.bytes);
+                seen += u64::from(ours);
+                (ours && seen == skip + 1).then_some(fault)
+            });
+            exercise(&cache, &mut engine);
+            caught += cache.stats().checksum_failures;
+            assert_idle(&cache);
+            if simulator.faults_injected() == 0 {
+                break;
+            }
+        }
+        assert!(caught > 5, "{fault:?} was caught {caught} times");
+    }
+}
+
+#[test]
+fn whichever_call_fails_nothing_leaks_and_nothing_wrong_is_served() {
+    for skip in 0.. {
+        let rig = Rig::simulated(skip);
+        let (layout, simulator) = (hybrid(rig.device()), rig.simulator().unwrap());
+        let mut engines = [1, 2].map(|name| {
+            let mut engine = Engine::new(&layout);
+            engine.compute(&text(name, 10));
+            engine
+        });
+        let (stream, arena) = (
+            rig.device().stream().unwrap(),
+            memra_pinned::Arena::reserve(rig.device(), 1 << 16).unwrap(),
+        );
+        let start = simulator.calls();
+        simulator.fail_call(skip);
+        let Ok(cache) = sized(&layout, 8, 0).host_memory(arena.lease(1 << 16).unwrap()).build()
+        else {
+            assert_eq!(
+                arena.stats().leased,
+                0,
+                "a build that fails half way gives everything back"
+            );
+            continue;
+        };
+        let scope = cache.load_model(Model::new("model")).unwrap();
+        for (engine, name) in engines.iter_mut().zip(1..) {
+            let _ = cache
+                .store(&scope, &text(name, 10), &engine.state(), &stream)
+                .and_then(|ticket| ticket.wait());
+        }
+        let mut lease = cache.lookup(&scope, &text(1, 11)).unwrap();
+        let _ =
+            lease.restore_and_wait(&engines[0].state(), &stream).map(|restored| restored.tokens());
+        drop(lease);
+        let failed = simulator.calls() > start + skip;
+        simulator.fail_call(u64::MAX);
+        assert_idle(&cache);
+        (1..=2).for_each(|name| _ = engines[0].hit(&cache, &scope, &text(name, 10)));
+        assert_eq!(exercise(&cache, &mut engines[0]), 80);
+        if !failed {
+            assert!(skip > 30);
+            break;
+        }
+    }
+}
+
+#[test]
+fn a_lost_device_ends_every_wait_with_an_error_and_keeps_the_memory() {
+    let rig = Rig::simulated(0);
+    let (layout, arena) =
+        (dense(rig.device()), memra_pinned::Arena::reserve(rig.device(), 4096).unwrap());
+    let (cache, scope) = open(Cache::builder(&layout).host_memory(arena.lease(4096).unwrap()));
+    let mut engine = Engine::new(&layout);
+    engine.store(&cache, &scope, &text(1, 8));
+    assert_eq!(cached(&cache, &scope, &text(1, 8)), (0, 8));
+    let stream = engine.streams[0].clone();
+    let ticket = cache.store(&scope, &text(2, 8), &engine.state(), &stream).unwrap();
+    rig.simulator().unwrap().lose(rig.device());
+    assert_eq!(ticket.wait().unwrap_err().kind(), ErrorKind::DeviceLost);
+    assert_eq!(
+        cache.lookup(&scope, &and_next(&text(1, 8))).unwrap_err().kind(),
+        ErrorKind::DeviceLost
+    );
+    drop(cache);
+    assert_eq!(arena.stats().leased, 4096, "the device may still write it");
+}
