@@ -12,7 +12,7 @@ use crate::book::Level;
 use crate::layout::Segment;
 use crate::memory::Located;
 use crate::shared::Shared;
-use crate::state::EngineSide;
+use crate::state::{EngineSide, Geometry, Run};
 
 /// Transfers being listed. Each entry has a slot, which is its page number in all of them.
 ///
@@ -29,13 +29,51 @@ pub(crate) struct Flight {
     pub(crate) completions: Vec<Completion>,
 }
 
-/// What to do with one segment of an entry.
+/// What to do with an entry.
 #[derive(Clone, Copy)]
 pub(crate) enum Action<'a> {
     Restore(Level, &'a Located),
     Store(Level, &'a Located),
     /// Sum the engine's copy where it is.
     Sum,
+}
+
+/// An [`Action`] on one entry, worked out.
+struct EntryCopy<'a> {
+    slot: usize,
+    route: Route,
+    restoring: bool,
+    located: Option<&'a Located>,
+}
+
+impl<'a> EntryCopy<'a> {
+    fn new(slot: usize, action: Action<'a>) -> Self {
+        let (route, located) = match action {
+            Action::Restore(Level::Host, located) => (Route::Upload, Some(located)),
+            Action::Store(Level::Host, located) => (Route::Download, Some(located)),
+            Action::Restore(_, located) | Action::Store(_, located) => {
+                (Route::Local, Some(located))
+            }
+            Action::Sum => (Route::Local, None),
+        };
+        Self { slot, route, restoring: matches!(action, Action::Restore(..)), located }
+    }
+
+    /// The cache's address for a position, and how many contiguous bytes start there.
+    #[inline]
+    fn cached(&self, position: u64) -> (u64, u64) {
+        self.located.map_or((0, u64::MAX), |located| located.at(position))
+    }
+
+    #[inline]
+    fn piece(&self, position: u64, cached: u64, engine: u64, bytes: usize) -> Piece {
+        let piece = |from| Piece::new(self.slot, position, from, bytes);
+        match self.located {
+            None => piece(engine),
+            Some(_) if self.restoring => piece(cached).to(engine),
+            Some(_) => piece(engine).to(cached),
+        }
+    }
 }
 
 impl Shared {
@@ -112,98 +150,109 @@ impl Flight {
 }
 
 impl Launch<'_> {
-    /// Moves a segment's `rows` between the engine and the cache. Restoring a plane that the engine
-    /// has not bound only sums it.
-    #[inline]
-    pub(crate) fn segment(
+    /// Moves `segments` of an entry between the engine and the cache. `page` is the entry's number
+    /// if it is a page. Restoring a plane that the engine has not bound only sums it.
+    pub(crate) fn segments<'s>(
         &mut self,
         slot: usize,
-        segment: &Segment,
-        rows: Range<usize>,
+        page: usize,
+        segments: impl Iterator<Item = &'s Segment>,
         engine: &EngineSide<'_>,
         action: Action<'_>,
     ) -> Result<()> {
-        let (route, located) = match action {
-            Action::Restore(Level::Host, located) => (Route::Upload, Some(located)),
-            Action::Store(Level::Host, located) => (Route::Download, Some(located)),
-            Action::Restore(Level::Device, located) | Action::Store(Level::Device, located) => {
-                (Route::Local, Some(located))
-            }
-            Action::Sum => (Route::Local, None),
-        };
-        let Some((bound, table)) = engine.plane(segment.plane) else {
-            let bytes = segment.offset..segment.offset + segment.bytes();
-            return located
-                .into_iter()
-                .flat_map(|located| located.within(bytes.clone()))
-                .try_for_each(|stretch| {
-                    self.push(
-                        segment.shard,
-                        route,
-                        Piece::new(slot, stretch.offset, stretch.address, stretch.bytes as usize),
-                    )
-                });
-        };
-        let geometry = &bound.geometry;
-        let (row_bytes, row_stride) = (segment.row_bytes as u64, geometry.row_stride);
-        // The cache's address for a position, and how many contiguous bytes start there.
-        let cached = |position| located.map_or((0, u64::MAX), |located| located.at(position));
-        let piece = |position, ours, theirs, bytes: u64, rows| match action {
-            Action::Restore(..) => Piece::new(slot, position, ours, bytes as usize)
-                .to(theirs)
-                .repeated(rows, row_bytes, row_stride, row_bytes),
-            Action::Store(..) => Piece::new(slot, position, theirs, bytes as usize)
-                .to(ours)
-                .repeated(rows, row_stride, row_bytes, row_bytes),
-            Action::Sum => Piece::new(slot, position, theirs, bytes as usize)
-                .repeated(rows, row_stride, 0, row_bytes),
-        };
-        let contiguous =
-            |launch: &mut Self, mut position: u64, mut theirs: u64, mut bytes: u64| -> Result<()> {
-                while bytes > 0 {
-                    let (ours, room) = cached(position);
-                    let taken = room.min(bytes);
-                    launch.push(segment.shard, route, piece(position, ours, theirs, taken, 1))?;
-                    (position, theirs, bytes) = (position + taken, theirs + taken, bytes - taken);
-                }
-                Ok(())
-            };
-        for run in geometry.runs(rows, table).filter(|_| row_bytes > 0) {
-            let (mut position, mut address, mut rows) =
-                (segment.offset + run.skipped as u64 * row_bytes, run.address, run.rows as u64);
-            if geometry.fragments.len() == 1 && row_stride == row_bytes {
-                contiguous(self, position, address, rows * row_bytes)?;
+        let copy = EntryCopy::new(slot, action);
+        for segment in segments.filter(|segment| segment.row_bytes > 0) {
+            let Some((bound, table)) = engine.plane(segment.plane) else {
+                self.sum_cached(&copy, segment)?;
                 continue;
-            }
-            while rows > 0 {
-                let (ours, room) = cached(position);
-                let whole_rows = rows.min(room / row_bytes);
-                let fragment_bytes = geometry.fragment_bytes as u64;
-                for (within, &fragment) in
-                    (0..).step_by(geometry.fragment_bytes).zip(&geometry.fragments)
-                {
-                    let (position, theirs) = (position + within, address + fragment);
-                    match whole_rows {
-                        0 => contiguous(self, position, theirs, fragment_bytes)?,
-                        _ => self.push(
-                            segment.shard,
-                            route,
-                            piece(
-                                position,
-                                ours + within,
-                                theirs,
-                                fragment_bytes,
-                                whole_rows as usize,
-                            ),
-                        )?,
-                    }
+            };
+            let (geometry, row_bytes) = (&bound.geometry, segment.row_bytes as u64);
+            for run in geometry.runs(segment.rows_in(page), table) {
+                let position = segment.offset + run.skipped as u64 * row_bytes;
+                if geometry.fragment_bytes as u64 == row_bytes && geometry.row_stride == row_bytes {
+                    self.contiguous(
+                        &copy,
+                        segment.shard,
+                        position,
+                        run.address,
+                        run.rows as u64 * row_bytes,
+                    )?;
+                } else {
+                    self.strided(&copy, segment.shard, position, geometry, run)?;
                 }
-                let done = whole_rows.max(1);
-                (position, address, rows) =
-                    (position + done * row_bytes, address + done * row_stride, rows - done);
             }
         }
         Ok(())
+    }
+
+    #[inline(always)]
+    fn contiguous(
+        &mut self,
+        copy: &EntryCopy<'_>,
+        shard: usize,
+        mut position: u64,
+        mut engine: u64,
+        mut bytes: u64,
+    ) -> Result<()> {
+        while bytes > 0 {
+            let (cached, room) = copy.cached(position);
+            let taken = room.min(bytes);
+            self.push(shard, copy.route, copy.piece(position, cached, engine, taken as usize))?;
+            (position, engine, bytes) = (position + taken, engine + taken, bytes - taken);
+        }
+        Ok(())
+    }
+
+    /// A piece for each fragment of a row, repeated over as many rows as the cache has together.
+    #[inline(never)]
+    fn strided(
+        &mut self,
+        copy: &EntryCopy<'_>,
+        shard: usize,
+        mut position: u64,
+        geometry: &Geometry,
+        run: Run,
+    ) -> Result<()> {
+        let (row_bytes, row_stride) = (geometry.row_bytes() as u64, geometry.row_stride);
+        let (from_stride, to_stride) =
+            if copy.restoring { (row_bytes, row_stride) } else { (row_stride, row_bytes) };
+        let (mut address, mut rows) = (run.address, run.rows as u64);
+        while rows > 0 {
+            let (cached, room) = copy.cached(position);
+            let whole_rows = rows.min(room / row_bytes);
+            for (within, fragment) in
+                (0..).step_by(geometry.fragment_bytes).zip(&geometry.fragments)
+            {
+                let (position, engine, bytes) =
+                    (position + within, address + fragment, geometry.fragment_bytes);
+                if whole_rows == 0 {
+                    self.contiguous(copy, shard, position, engine, bytes as u64)?;
+                } else {
+                    let first = copy.piece(position, cached + within, engine, bytes);
+                    self.push(
+                        shard,
+                        copy.route,
+                        first.repeated(whole_rows as usize, from_stride, to_stride, row_bytes),
+                    )?;
+                }
+            }
+            let done = whole_rows.max(1);
+            (position, address, rows) =
+                (position + done * row_bytes, address + done * row_stride, rows - done);
+        }
+        Ok(())
+    }
+
+    #[cold]
+    fn sum_cached(&mut self, copy: &EntryCopy<'_>, segment: &Segment) -> Result<()> {
+        let bytes = segment.offset..segment.offset + segment.bytes();
+        copy.located.iter().flat_map(|located| located.within(bytes.clone())).try_for_each(
+            |stretch| {
+                let piece =
+                    Piece::new(copy.slot, stretch.offset, stretch.address, stretch.bytes as usize);
+                self.push(segment.shard, copy.route, piece)
+            },
+        )
     }
 
     /// Copies `bytes` of an entry between its device and host memory, `to` one of them.
@@ -232,7 +281,7 @@ impl Launch<'_> {
         Ok(())
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn push(&mut self, shard: usize, route: Route, piece: Piece) -> Result<()> {
         // SAFETY: see the type's comment. Uploads all read the host tier, which is one allocation.
         unsafe { self.transfers[shard].push(route, piece) }.map_err(Into::into)

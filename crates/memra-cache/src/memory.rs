@@ -142,7 +142,10 @@ impl Located {
     /// The address of the byte at `offset`, and how many contiguous bytes start there.
     #[inline]
     pub(crate) fn at(&self, offset: u64) -> (u64, u64) {
-        let stretch = &self.0[self.0.partition_point(|stretch| stretch.offset <= offset) - 1];
+        let stretch = match &*self.0 {
+            [only] => only,
+            all => &all[all.partition_point(|stretch| stretch.offset <= offset) - 1],
+        };
         (stretch.address + (offset - stretch.offset), stretch.bytes - (offset - stretch.offset))
     }
 

@@ -236,11 +236,10 @@ impl<'a> Batch<'a> {
                     .as_ref()
                     .map_or(Action::Sum, |located: &Located| Action::Restore(entry.level, located));
                 let segments = shared.shape(entry.checkpoint.as_deref()).segments.iter();
-                for segment in segments.filter(|segment| {
+                let wanted = segments.filter(|segment| {
                     layer.is_none_or(|layer| planes[segment.plane].layer == layer)
-                }) {
-                    launch.segment(*slot, segment, segment.rows_in(entry.page), side, action)?;
-                }
+                });
+                launch.segments(*slot, entry.page, wanted, side, action)?;
             }
             Ok(())
         };

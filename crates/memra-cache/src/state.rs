@@ -10,7 +10,7 @@ use memra_core::DType;
 use memra_tensor::{KeepAlive, View, ViewMut};
 
 pub use geometry::Arrangement;
-pub(crate) use geometry::Geometry;
+pub(crate) use geometry::{Geometry, Run};
 pub(crate) use side::{Access, EngineSide};
 
 use crate::{Layout, Metadata, Plane, PlaneProblem, Result};

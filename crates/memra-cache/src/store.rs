@@ -248,9 +248,8 @@ impl Shared {
                 let action = located
                     .as_ref()
                     .map_or(Action::Sum, |located| Action::Store(entry.level, located));
-                for segment in &self.shape(entry.checkpoint.as_deref()).segments {
-                    launch.segment(slot, segment, segment.rows_in(entry.page), engine, action)?;
-                }
+                let segments = self.shape(entry.checkpoint.as_deref()).segments.iter();
+                launch.segments(slot, entry.page, segments, engine, action)?;
             }
             Ok(())
         };

@@ -33,14 +33,9 @@ struct Inner {
     shelf: Shelf,
     device: Device,
     completions: Completions,
-    gpu: Option<Gpu>,
+    /// `None` on the host.
+    kernel: Option<Kernel>,
     staging: Option<Mutex<Staging>>,
-}
-
-#[derive(Debug)]
-struct Gpu {
-    kernel: Kernel,
-    multiprocessors: u32,
 }
 
 /// Which way pieces go. It sets how much of the card moves them.
@@ -70,15 +65,12 @@ impl Copier {
     /// Each half should outlast the model's longest kernel on the link: 256 MiB in all covers
     /// kernels of 2 ms on PCIe 5.
     pub fn with_staging(device: &Device, bytes: usize) -> Result<Self, Error> {
-        let load = || -> Result<Gpu, Error> {
-            let kernel = Module::load(device, PTX)?.kernel(c"checked_transfer")?;
-            Ok(Gpu { kernel, multiprocessors: device.multiprocessors()? })
-        };
-        let gpu = device.is_cuda().then(load).transpose()?;
+        let load = || Module::load(device, PTX)?.kernel(c"checked_transfer");
+        let kernel = device.is_cuda().then(load).transpose()?;
         let staging =
             (bytes > 0).then(|| Staging::new(device, bytes).map(Mutex::new)).transpose()?;
         let (shelf, completions) = (Shelf::default(), Completions::new(device)?);
-        Ok(Self(Arc::new(Inner { shelf, device: device.clone(), completions, gpu, staging })))
+        Ok(Self(Arc::new(Inner { shelf, device: device.clone(), completions, kernel, staging })))
     }
 
     /// The device that the transfers run on.
@@ -99,11 +91,13 @@ impl Copier {
     }
 }
 
-impl Gpu {
-    fn shape(&self, route: Route, entries: usize) -> Launch {
-        let (blocks, threads) = match route {
-            Route::Upload | Route::Download => (16, 512),
-            Route::Local => (self.multiprocessors * 4, 128),
+impl Route {
+    fn shape(self, entries: usize) -> Launch {
+        let (blocks, threads) = match self {
+            // 256 warps with 4 KiB each in flight fill PCIe 5, and leave most of the card alone.
+            Self::Upload | Self::Download => (16, 512),
+            // A warp to a piece, so that the card balances the load.
+            Self::Local => (entries.div_ceil(4) as u32, 128),
         };
         Launch::new(blocks.min(entries as u32), threads)
     }

@@ -174,7 +174,15 @@ impl Geometry {
             let (block, row) = match self.arrangement {
                 Arrangement::From(first) => (0, next - first),
                 Arrangement::Ring => (0, next % self.rows),
-                Arrangement::Blocks => (table[next / self.rows], next % self.rows),
+                Arrangement::Blocks => {
+                    // Blocks are nearly always a power of two, and dividing is most of this cost.
+                    let place = if self.rows.is_power_of_two() {
+                        next >> self.rows.ilog2()
+                    } else {
+                        next / self.rows
+                    };
+                    (table[place], next - place * self.rows)
+                }
             };
             let address = self.block_address(block) + row as u64 * self.row_stride;
             let run = Run {

@@ -7,6 +7,8 @@ use std::arch::x86_64::*;
 
 use super::{WordLoop, portable};
 
+const AHEAD: usize = 2048;
+
 pub(super) fn word_loops() -> impl Iterator<Item = WordLoop> {
     let avx512 = is_x86_feature_detected!("avx512f").then_some(avx512 as WordLoop);
     let avx2 = is_x86_feature_detected!("avx2").then_some(avx2 as WordLoop);
@@ -24,7 +26,10 @@ macro_rules! word_loop {
             unsafe {
                 for (index, keys) in vectors.iter().enumerate() {
                     let words = from.cast::<$vector>().add(index).read_unaligned();
+                    // The hardware's own prefetcher stops at the end of each small page.
+                    _mm_prefetch::<_MM_HINT_T0>(from.wrapping_add(index * BYTES + AHEAD).cast());
                     if !to.is_null() {
+                        _mm_prefetch::<_MM_HINT_T0>(to.wrapping_add(index * BYTES + AHEAD).cast());
                         to.cast::<$vector>().add(index).write_unaligned(words);
                     }
                     let keys: $vector = bytemuck::cast(*keys);

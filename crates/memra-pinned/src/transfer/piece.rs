@@ -45,6 +45,22 @@ impl Piece {
         Self { rows, strides: [from_stride, to_stride, position_stride], ..self }
     }
 
+    /// The piece as one entry, if it is a single short run.
+    #[inline]
+    pub(super) fn uncut(&self) -> Option<Entry> {
+        let Self { page, position, from, to, run, rows, .. } = *self;
+        let entry = Entry {
+            from,
+            to,
+            position,
+            page: page as u32,
+            run: run as u32,
+            rows: 1,
+            ..Entry::zeroed()
+        };
+        (rows == 1 && (1..=MOST_BYTES).contains(&run)).then_some(entry)
+    }
+
     /// Cuts the piece into entries of the kernel's list.
     #[inline]
     pub(super) fn cut<E>(&self, mut emit: impl FnMut(Entry) -> Result<(), E>) -> Result<(), E> {

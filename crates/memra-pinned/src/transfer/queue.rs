@@ -85,6 +85,15 @@ impl<'a> Transfer<'a> {
     /// [`Route::Upload`] must lie in one allocation.
     #[inline]
     pub unsafe fn push(&mut self, route: Route, piece: Piece) -> Result<(), Error> {
+        // A long list is made here a piece at a time, while the device waits for it.
+        match piece.uncut() {
+            Some(entry) if route == self.route && piece.page < self.pages => self.append(entry),
+            _ => self.cut_and_append(route, &piece),
+        }
+    }
+
+    #[inline(never)]
+    fn cut_and_append(&mut self, route: Route, piece: &Piece) -> Result<(), Error> {
         if piece.page >= self.pages {
             return Err(Error::NoSuchPage { page: piece.page, pages: self.pages });
         }
@@ -92,15 +101,18 @@ impl<'a> Transfer<'a> {
             self.launch()?;
             self.route = route;
         }
-        piece.cut(|entry| {
-            if self.listed == self.list.len() {
-                self.turn_list()?;
-            }
-            // SAFETY: the slot is inside the list, in the part that no kernel has been given.
-            unsafe { self.list.cast::<Entry>().add(self.listed).write(entry) };
-            self.listed += 1;
-            Ok(())
-        })
+        piece.cut(|entry| self.append(entry))
+    }
+
+    #[inline]
+    fn append(&mut self, entry: Entry) -> Result<(), Error> {
+        if self.listed == self.list.len() {
+            self.turn_list()?;
+        }
+        // SAFETY: the slot is inside the list, in the part that no kernel has been given.
+        unsafe { self.list.cast::<Entry>().add(self.listed).write(entry) };
+        self.listed += 1;
+        Ok(())
     }
 
     /// Launches the pieces so far, and marks the point at which they will have arrived.
@@ -193,10 +205,8 @@ impl<'a> Transfer<'a> {
             Arguments { entries: entries.as_ptr() as u64, sums, count: entries.len() as u64 };
         // SAFETY: `push`'s caller vouches for the pieces, and the scratch is kept until they ran.
         let queued = unsafe {
-            match &copier.0.gpu {
-                Some(gpu) => {
-                    stream.launch(&gpu.kernel, gpu.shape(route, entries.len()), &arguments)
-                }
+            match &copier.0.kernel {
+                Some(kernel) => stream.launch(kernel, route.shape(entries.len()), &arguments),
                 None => stream.run_on_host(move |link| {
                     let entries = std::slice::from_raw_parts(
                         arguments.entries as *const Entry,
