@@ -1,14 +1,18 @@
 use std::fmt;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
 use parking_lot::Mutex;
 
 use crate::cuda::{Context, Handle, call, check, output, sys, versioned};
 use crate::device::Backend;
-use crate::{Device, Error, Result, Stream};
+use crate::{Device, Error, Result, Stream, StreamId};
 
 const NOT_READY: u32 = 600;
+
+/// How many events the process has recorded.
+static RECORDED: AtomicU64 = AtomicU64::new(0);
 
 /// A point in a stream: complete once everything queued before it has run.
 ///
@@ -18,6 +22,11 @@ const NOT_READY: u32 = 600;
 pub struct Event {
     device: Device,
     point: Point,
+    stream: StreamId,
+    /// The event's own number, from 1.
+    number: u64,
+    /// The events up to this number had been recorded before its own recording began.
+    after: u64,
 }
 
 #[derive(Clone)]
@@ -46,7 +55,7 @@ impl Stream {
     }
 
     fn record_as(&self, flavor: Flavor) -> Result<Event> {
-        let device = self.device().clone();
+        let (device, after) = (self.device().clone(), RECORDED.load(Ordering::Acquire));
         let point = match device.backend() {
             Backend::Host => Point::Passed,
             #[cfg(feature = "testing")]
@@ -61,7 +70,8 @@ impl Stream {
                 Point::Cuda(event)
             }
         };
-        Ok(Event { device, point })
+        let number = RECORDED.fetch_add(1, Ordering::AcqRel) + 1;
+        Ok(Event { device, point, stream: self.id(), number, after })
     }
 
     /// Holds back this stream's later work until `event`, which may be another device's, is
@@ -85,6 +95,12 @@ impl Event {
     /// The device whose stream recorded the event.
     pub fn device(&self) -> &Device {
         &self.device
+    }
+
+    /// Whether this event is `other`, or is known to be later on the same stream, so that waiting
+    /// for it is enough for both. Of two that were recorded at once, neither covers the other.
+    pub fn covers(&self, other: &Self) -> bool {
+        self.number == other.number || self.stream == other.stream && self.after >= other.number
     }
 
     /// Whether the point has been reached. Never blocks; a device fault is an error.

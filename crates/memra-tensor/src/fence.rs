@@ -1,5 +1,3 @@
-use std::thread::{self, ThreadId};
-
 use memra_core::{Event, Stream, StreamId};
 use parking_lot::Mutex;
 use smallvec::SmallVec;
@@ -19,25 +17,23 @@ struct State {
 
 #[derive(Clone)]
 struct Fence {
-    /// Two threads may fence one stream in the opposite order to their work, so neither replaces
-    /// the other's event.
-    source: (StreamId, ThreadId),
+    stream: StreamId,
     number: u64,
     event: Event,
 }
 
 impl Fences {
     pub(crate) fn add(&self, stream: &Stream, event: &Event) {
-        thread_local!(static THREAD: ThreadId = thread::current().id());
-        let source = (stream.id(), THREAD.with(|id| *id));
         let mut state = self.0.lock();
         state.issued += 1;
-        let fence = Fence { source, number: state.issued, event: event.clone() };
+        let fence = Fence { stream: stream.id(), number: state.issued, event: event.clone() };
         let latest = &mut state.latest;
-        if let Some(earlier) = latest.iter_mut().find(|earlier| earlier.source == source) {
-            *earlier = fence;
+        // Fences can arrive in any order, and from safe code, so only the events can say which
+        // is the later.
+        if latest.iter().any(|held| held.event.covers(event)) {
             return;
         }
+        latest.retain(|held| !(held.stream == fence.stream && event.covers(&held.event)));
         if latest.len() >= PRUNE_FROM && latest.len() == latest.capacity() {
             latest.retain(|earlier| !matches!(earlier.event.is_complete(), Ok(true)));
         }

@@ -22,8 +22,8 @@ impl KeepAlive {
     /// handle. So an asynchronous call can take a borrowed view: it queues its work, records an
     /// event, and fences before it returns.
     ///
-    /// The event replaces this thread's last one for `stream`, so it must not be older. A fence
-    /// does not order one stream after another.
+    /// A fence never shortens the wait for an earlier one, and does not order one stream after
+    /// another.
     pub fn fence(&self, stream: &Stream, event: &Event) {
         self.0.fences.add(stream, event);
     }

@@ -18,6 +18,13 @@ on_every_backend! {
         assert_eq!(read(&to), vec![7; BYTES]);
     }
 
+    fn an_event_covers_itself_and_the_earlier_ones_of_its_stream(rig) {
+        let (stream, other) = (rig.device().stream().unwrap(), rig.device().stream().unwrap());
+        let [first, second, foreign] = [&stream, &stream, &other].map(|on| on.record().unwrap());
+        assert!(first.covers(&first.clone()) && second.covers(&first));
+        assert!(!first.covers(&second) && !foreign.covers(&first));
+    }
+
     fn polling_an_event_ends_with_the_word_written(rig) {
         let stream = rig.device().stream().unwrap();
         let word = filled(rig.device(), 0, 8);

@@ -110,6 +110,19 @@ fn an_older_fence_from_another_thread_does_not_hide_a_newer_one() {
 }
 
 #[test]
+fn an_older_or_unrelated_event_does_not_hide_a_fence() {
+    let device = Simulator::new(0).device();
+    let (stream, other) = (device.stream().unwrap(), device.stream().unwrap());
+    for is_older in [true, false] {
+        let mut root = Root::from_vec(vec![0u8; 2]);
+        let older = stream.record().unwrap();
+        queue_fill(bytes(&mut root), 9, &stream);
+        root.keep_alive().fence(&stream, &if is_older { older } else { other.record().unwrap() });
+        assert_eq!(root.into_vec::<u8>().unwrap(), [9, 9]);
+    }
+}
+
+#[test]
 fn memory_is_leaked_when_its_device_is_lost() {
     let simulator = Simulator::new(0);
     let device = simulator.device();
