@@ -19,10 +19,11 @@ use crate::{Access, AllocationId, CheckedRequest, Domain, Error};
 ///
 /// # Safety
 ///
-/// If the [`Description`] has an address, then until the provider is dropped or borrowed mutably
-/// again, the bytes described stay at that address and nothing else writes them, not even through
-/// `&self`. Unless they are described as read-only, nothing else reads them either, except through
-/// `&self`. Bytes with host access are initialised, and the CPU can use them at that same address.
+/// If the [`Description`] has an address, then until the root drops the provider or gives it back,
+/// the bytes described stay at that address and nothing else writes them, not even through `&self`
+/// or [`vec_mut`](Self::vec_mut), after which the root may live on. Unless they are described as
+/// read-only, nothing else reads them either, except through `&self`. Bytes with host access are
+/// initialised, and the CPU can use them at that same address.
 pub unsafe trait Provider: Any + Send + Sync {
     /// Says what the buffer is. Called once for each import.
     fn describe(&mut self) -> Description;
