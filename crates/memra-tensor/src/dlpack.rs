@@ -30,6 +30,8 @@ use crate::{Error, Refused, Root, View, ViewMut};
 pub struct Tensor {
     root: Root,
     layout: Layout,
+    /// Whether the root may span bytes of a peer's that are not among the elements.
+    has_foreign_gaps: bool,
 }
 
 /// Which of DLPack's two structs a pointer refers to.
@@ -65,7 +67,7 @@ impl Tensor {
             Err(Error::ForeignRoot { expected: root.id(), actual: view.root_id() })
         });
         match layout {
-            Ok(layout) => Ok(Self { root, layout }),
+            Ok(layout) => Ok(Self { root, layout, has_foreign_gaps: false }),
             Err(error) => Err(Refused { error, owner: root }),
         }
     }
@@ -80,13 +82,12 @@ impl Tensor {
         ViewMut::new(self.view())
     }
 
-    /// The root alone. Refused if the elements have gaps, which may belong to someone else.
+    /// The root alone. Refused for an imported tensor whose elements overlap or have gaps, which
+    /// may belong to someone else.
     pub fn into_root(self) -> Result<Root, Refused<Box<Self>>> {
-        let Layout { dtype, shape, strides, .. } = &self.layout;
-        let reach = crate::layout::reach(shape, strides, dtype.size());
-        if self.layout.is_nested() && reach.is_ok_and(|r| r.len() == self.view().byte_len()) {
-            return Ok(self.root);
+        if self.has_foreign_gaps {
+            return Err(Refused { error: Error::NotContiguous, owner: Box::new(self) });
         }
-        Err(Refused { error: Error::NotContiguous, owner: Box::new(self) })
+        Ok(self.root)
     }
 }

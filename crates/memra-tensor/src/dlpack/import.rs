@@ -51,7 +51,9 @@ impl Tensor {
             refused.error
         })?;
         let layout = Layout::strided(root.extent(), dtype, &shape, &strides);
-        Ok(Self { layout: layout.expect("the root was sized from this layout"), root })
+        let layout = layout.expect("the root was sized from this layout");
+        let has_foreign_gaps = !layout.is_nested() || layout.len() * dtype.size() != len;
+        Ok(Self { root, layout, has_foreign_gaps })
     }
 }
 

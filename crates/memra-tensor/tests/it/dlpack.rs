@@ -96,6 +96,14 @@ fn the_gaps_between_a_peers_elements_are_out_of_reach() {
 }
 
 #[test]
+fn a_root_of_our_own_comes_back_whatever_its_view() {
+    let root = Root::from_vec(vec![1, 2, 3, 4]);
+    let column = Tensor::new(root, |root| root.view(DType::I32, &[2, 2])?.select(1, 0)).unwrap();
+    let refused = column.export(&Device::separate_cpu(), Abi::Versioned).unwrap_err();
+    assert_eq!(refused.owner.into_root().unwrap().into_vec::<i32>().unwrap(), [1, 2, 3, 4]);
+}
+
+#[test]
 fn a_read_only_tensor_stays_so_in_and_out() {
     let read_only = |tensor: Result<Tensor, Error>| {
         let mut tensor = tensor.unwrap();
