@@ -122,6 +122,10 @@ impl Plan {
                 return Ok(Outcome::Overslept);
             }
         }
+        // With a lost write, a sleep that is too long would pass for work, and be predicted longer.
+        if self.method == Method::Watch && !self.sleep.is_zero() && port.query()? {
+            return Ok(Outcome::Overslept);
+        }
         let spin_until = match self.method {
             Method::Block if self.timeout.is_none() => {
                 return port.block().map(|()| Outcome::Finished(elapsed()));

@@ -169,6 +169,16 @@ fn oversleeping_backs_off_and_steady_steps_win_it_back() {
 }
 
 #[test]
+fn lost_writes_do_not_lengthen_the_predicted_sleep() {
+    let mut estimator = Estimator::new();
+    for _ in 0..400 {
+        let step = Step { word_is_lost: true, ..Step::of(2000) };
+        estimator.observe(step.run(Plan::default().after_sleep(estimator.predict())).unwrap());
+        assert!(step.now() < us(2800), "a step of 2 ms was waited for until {:?}", step.now());
+    }
+}
+
+#[test]
 fn plans_and_the_estimator_build_without_std() {
     let (source, out) =
         (concat!(env!("CARGO_MANIFEST_DIR"), "/src/wait"), tempfile::tempdir().unwrap());
