@@ -63,16 +63,16 @@ pub enum Error {
     #[error("the other end of the boundary is gone")]
     Disconnected,
     /// A setting or a payload is outside what a boundary accepts.
-    #[error("{what} must be from {least} to {most}, not {actual}")]
+    #[error("{what} must be from {min} to {max}, not {actual}")]
     OutOfRange {
         /// What was given.
         what: &'static str,
         /// Its value.
         actual: u64,
         /// The smallest value allowed.
-        least: u64,
+        min: u64,
         /// The largest.
-        most: u64,
+        max: u64,
     },
     /// A placement names something that is not a device.
     #[error("`{0}` is not a device: write `cpu`, or a GPU's number such as `0`")]
@@ -85,7 +85,7 @@ pub enum Error {
     Nccl(String),
     /// A view cannot be used.
     #[error(transparent)]
-    View(Arc<memra_tensor::Error>),
+    Tensor(Arc<memra_tensor::Error>),
     /// A wait for the device could not be made.
     #[error(transparent)]
     Wait(wait::Error),
@@ -107,7 +107,7 @@ impl Error {
                 ErrorKind::Invalid
             }
             Self::Disconnected | Self::Connection(_) | Self::Nccl(_) => ErrorKind::Unavailable,
-            Self::View(error) => error.kind(),
+            Self::Tensor(error) => error.kind(),
             Self::Wait(error) => error.kind(),
             Self::Device(error) => error.kind(),
         }
@@ -118,7 +118,7 @@ impl From<memra_tensor::Error> for Error {
     fn from(error: memra_tensor::Error) -> Self {
         match error {
             memra_tensor::Error::Device(error) => Self::Device(error),
-            other => Self::View(Arc::new(other)),
+            other => Self::Tensor(Arc::new(other)),
         }
     }
 }
@@ -132,15 +132,10 @@ impl From<wait::Error> for Error {
     }
 }
 
-pub(crate) fn in_range(
-    what: &'static str,
-    actual: usize,
-    least: u64,
-    most: u64,
-) -> Result<(), Error> {
+pub(crate) fn in_range(what: &'static str, actual: usize, min: u64, max: u64) -> Result<(), Error> {
     let actual = actual as u64;
-    if (least..=most).contains(&actual) {
+    if (min..=max).contains(&actual) {
         return Ok(());
     }
-    Err(Error::OutOfRange { what, actual, least, most })
+    Err(Error::OutOfRange { what, actual, min, max })
 }

@@ -108,7 +108,7 @@ pub enum Error {
     Device(#[from] memra_core::Error),
     /// The sampler's memory could not be allocated or read.
     #[error(transparent)]
-    Memory(#[from] memra_tensor::Error),
+    Tensor(#[from] memra_tensor::Error),
     /// A wait failed or timed out.
     #[error(transparent)]
     Wait(#[from] memra_pinned::wait::Error),
@@ -119,7 +119,7 @@ impl Error {
     pub fn kind(&self) -> ErrorKind {
         match self {
             Self::Device(error) => error.kind(),
-            Self::Memory(error) => error.kind(),
+            Self::Tensor(error) => error.kind(),
             Self::Wait(error) => error.kind(),
             Self::GuardOverwritten { .. } => ErrorKind::Corrupt,
             Self::PathUnavailable(_) => ErrorKind::Unavailable,
