@@ -30,6 +30,7 @@ impl Stage {
     /// otherwise through the socket. The stage must then be in its GPU's primary context.
     ///
     /// Dropping this sender waits, up to the timeout, for what it sent to reach the other process.
+    /// Its copies go with it, so a payload that fails after that can only be discarded.
     pub fn send_to(&self, socket: TcpStream, config: &Config) -> Result<Sender, Error> {
         let (ring, carrier) = meet(self, socket, config, Role::Sender)?;
         let mut sender = Sender::new(ring.clone());

@@ -92,19 +92,23 @@ pub(super) fn report(ring: &Arc<Ring>, wire: &Wire) {
     wire.close();
 }
 
-/// Has a failed payload sent again through the socket, and returns its slot, refilled.
+/// Has a failed payload sent again through the socket, and returns its slot, refilled. After an
+/// error the hop is still failed.
 pub(crate) fn request_again(slot: Lent) -> Result<Lent, Error> {
-    let (ring, index) = (slot.ring.clone(), slot.index);
+    let (ring, index, hop) = (slot.ring.clone(), slot.index, slot.label.hop);
     let deadline = Deadline::after(ring.config.timeout);
     slot.return_as(Phase::Requested);
     let mut state = ring.lock();
     while !matches!(state.cells[index].phase, Phase::Failed { .. }) {
-        state.check_open()?;
-        if !ring.wait(&mut state, deadline) {
-            drop(state);
-            ring.end(deadline.missed("resend"));
-            return Err(deadline.missed("resend"));
-        }
+        let why = match state.check_open() {
+            Ok(()) if ring.wait(&mut state, deadline) => continue,
+            Ok(()) => deadline.missed("resend"),
+            Err(ended) => ended,
+        };
+        state.cells[index].phase = Phase::Failed { hop };
+        drop(state);
+        ring.end(why.clone());
+        return Err(why);
     }
     ring.lend(&mut state, index)
 }

@@ -66,6 +66,19 @@ fn a_payload_spoiled_between_processes_is_sent_again() {
 }
 
 #[test]
+fn a_payload_that_cannot_be_sent_again_is_not_skipped() {
+    let simulator = Simulator::new(0);
+    let mut pair = over_a_socket(&Device::cpu(), &simulator.device(), &small());
+    simulator.corrupt_copy(0, Fault::Garble);
+    pair.send(&[1]).and(pair.send(&[2])).unwrap();
+    drop(pair.sender);
+    assert!(matches!(pair.receiver.recv().unwrap().verified(), Err(Error::Disconnected)));
+    assert!(matches!(pair.receiver.recv(), Err(Error::Corrupt { hop: 0 })));
+    pair.receiver.discard(0).unwrap();
+    assert_eq!(read(&pair.receiver.recv().unwrap().verified().unwrap(), &pair.to), [2]);
+}
+
+#[test]
 fn a_silent_foreign_or_mismatched_peer_is_an_error() {
     let (stage, hasty) = (stage(&Device::cpu()), small().timeout(Duration::from_millis(20)));
     let (near, _silent) = sockets();
