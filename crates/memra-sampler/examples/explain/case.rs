@@ -41,6 +41,11 @@ impl TryFrom<serde_json::Value> for Number {
 }
 
 impl Case {
+    /// Reads a line, which some editors start with a byte-order mark.
+    pub(crate) fn parse(line: &[u8]) -> Result<Self> {
+        Ok(serde_json::from_slice(line.strip_prefix("\u{feff}".as_bytes()).unwrap_or(line))?)
+    }
+
     pub(crate) fn logits(&self) -> Result<Vec<f32>> {
         let vocabulary = self.vocab.unwrap_or(self.logits.len());
         let row =

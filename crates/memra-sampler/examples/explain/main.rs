@@ -39,7 +39,7 @@ fn main() -> Result<()> {
 }
 
 fn explain(line: &[u8]) -> Result<Answer> {
-    let case: Case = serde_json::from_slice(line)?;
+    let case = Case::parse(line)?;
     let (logits, request) = (case.logits()?, case.request()?);
     let mut sampler = CpuSampler::new(logits.len())?;
     let mask = case.mask(logits.len());

@@ -37,12 +37,18 @@ fn distribution(case: &Case, device: &Device) -> anyhow::Result<Vec<f32>> {
     Ok(everywhere(device, &rows, &request)?.1)
 }
 
+#[test]
+fn a_line_can_start_with_a_byte_order_mark() {
+    let case = Case::parse("\u{feff}{\"logits\": [1]}\r".as_bytes()).unwrap();
+    assert_eq!(case.logits().unwrap(), [1.0]);
+}
+
 on_every_backend! {
     fn every_case_gets_its_expected_distribution_or_error(rig) {
         for line in lines() {
             let json: Value = serde_json::from_str(&line).unwrap();
             let (name, expect) = (&json["name"], &json["expect"]);
-            let result = distribution(&serde_json::from_str(&line).unwrap(), rig.device());
+            let result = distribution(&Case::parse(line.as_bytes()).unwrap(), rig.device());
             assert_eq!(result.is_err(), expect["error"] == true, "{name}: {result:?}");
             let Ok(mut left) = result else { continue };
             let mut distance = 0.0;
