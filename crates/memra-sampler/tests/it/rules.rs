@@ -3,9 +3,9 @@
 use fastrand::Rng;
 use memra_core::DType;
 use memra_core::testing::on_every_backend;
-use memra_sampler::{Batch, CpuSampler, RowError, Settings};
+use memra_sampler::{Batch, CpuSampler, Report, RowError, Sampler, Settings};
 
-use crate::fixture::{INF, Rows, Stand, everywhere, request, row_error};
+use crate::fixture::{INF, Rows, Stand, cpu_samplers, everywhere, request, row_error};
 use crate::random;
 
 const BASE: Settings = Settings::new();
@@ -28,7 +28,44 @@ fn seed_for(word: u64, index: u64) -> u64 {
     unmix(unmix(unmix(word).wrapping_sub((index + 1).wrapping_mul(GAMMA)))).wrapping_sub(GAMMA)
 }
 
+#[test]
+fn a_filter_that_keeps_everything_moves_no_token() {
+    let logits: Vec<f32> = (0..100).map(|id| id as f32 / 50.0).collect();
+    for mut sampler in cpu_samplers(logits.len()) {
+        let mut draw = |settings| {
+            let mut request = request(settings);
+            [(); 8].map(|()| sampler.sample(&logits, &mut request).unwrap())
+        };
+        assert_eq!([BASE.top_k(100), BASE.top_k(101)].map(&mut draw), [draw(BASE); 2]);
+    }
+}
+
+#[test]
+fn an_unfiltered_report_keeps_the_tail_and_totals_the_chunks() {
+    for mut sampler in cpu_samplers(2) {
+        let (row, report) = ([0.0f32, -20.0], Report::Processed(2));
+        let (_, logprobs) = sampler.sample_with_logprobs(&row, &mut request(BASE), report).unwrap();
+        // A chunk's sum is an f32, to which the second token adds nothing.
+        assert_eq!(logprobs.top().collect::<Vec<_>>(), [(0, 0.0), (1, -20.0)]);
+    }
+}
+
 on_every_backend! {
+    fn nan_or_infinity_alone_fails_a_row_on_every_path(rig) {
+        for bad in [f32::NAN, -f32::NAN, INF] {
+            let drawn = everywhere(rig.device(), &Rows::new(&[[1.0, bad]]), &request(BASE));
+            assert_eq!(drawn, Err(RowError::NotFinite));
+        }
+    }
+
+    fn penalties_over_an_empty_window_need_no_history(rig) {
+        let mut sampler = Sampler::builder(2).build(&rig.device().stream().unwrap()).unwrap();
+        let mut load = |window| {
+            sampler.load(0, &request(BASE.presence_penalty(1.0).penalty_window(window))).is_ok()
+        };
+        assert_eq!((load(0), load(1)), (true, false));
+    }
+
     fn filters_cut_where_the_rules_say(rig) {
         let ln = |weights: &[f32]| weights.iter().map(|weight| weight.ln()).collect::<Vec<_>>();
         let cases: [(Vec<f32>, Settings, &[f32]); 11] = [
