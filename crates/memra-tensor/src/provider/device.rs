@@ -16,8 +16,24 @@ impl Root {
     /// [`KeepAlive`](crate::KeepAlive) have been dropped. While it is borrowed through the root, or
     /// work fenced on the root is in flight, the caller's own use of it does not race with that.
     pub unsafe fn from_raw(device: &Device, address: u64, bytes: usize) -> Result<Self, Error> {
+        // SAFETY: the caller keeps the memory allocated.
+        unsafe { Self::from_raw_owned(device, address, bytes, ()) }
+    }
+
+    /// Like [`from_raw`](Self::from_raw), for memory that `owner` keeps allocated, such as another
+    /// framework's tensor. The owner is dropped once the root and the work fenced on it are gone.
+    ///
+    /// # Safety
+    ///
+    /// As for `from_raw`, but the memory need only stay allocated for as long as `owner` lives.
+    pub unsafe fn from_raw_owned(
+        device: &Device,
+        address: u64,
+        bytes: usize,
+        owner: impl Send + Sync + 'static,
+    ) -> Result<Self, Error> {
         let description = describe(device, address, bytes);
-        Ok(Self::import(Raw { description, _device: device.clone() })?)
+        Ok(Self::import(Raw { description, _owner: Box::new(owner), _device: device.clone() })?)
     }
 }
 
@@ -30,10 +46,11 @@ unsafe impl Provider for DeviceMemory {
 
 struct Raw {
     description: Description,
+    _owner: Box<dyn Send + Sync>,
     _device: Device,
 }
 
-// SAFETY: the caller of `Root::from_raw` promised it.
+// SAFETY: the caller of `Root::from_raw_owned` promised it.
 unsafe impl Provider for Raw {
     fn describe(&mut self) -> Description {
         self.description.clone()
