@@ -1,4 +1,4 @@
-//! Plain blocking copies, for tests, examples and start-up. They are not checked or pinned.
+//! Plain copies, which are not checked or pinned.
 
 use memra_core::Stream;
 
@@ -45,6 +45,33 @@ impl ViewMut<'_> {
         // A borrowed source could not be leaked if the device stopped answering.
         let staging = Root::from_vec(elements.to_vec());
         copy(self, &staging.view(T::DTYPE, self.shape())?, stream)
+    }
+
+    /// Queues a copy of `source` into this view, behind the work on `stream`, and fences both
+    /// roots. Both views are contiguous, of the stream's device, and alike in dtype and length.
+    pub fn copy_from(&mut self, source: &View<'_>, stream: &Stream) -> Result<(), Error> {
+        if source.dtype() != self.dtype() {
+            return Err(Error::DTypeMismatch { expected: self.dtype(), actual: source.dtype() });
+        }
+        if source.len() != self.len() {
+            return Err(Error::ElementCount { expected: self.len(), actual: source.len() });
+        }
+        for (what, view) in [("the destination", &self.0), ("the source", source)] {
+            view.check_contiguous()?;
+            stream.device().check_owns(what, view.device_id())?;
+        }
+        if self.is_empty() {
+            return Ok(());
+        }
+        let roots = [self.keep_alive(), source.keep_alive()];
+        // SAFETY: the views are contiguous, of one size and, since one is exclusive, disjoint.
+        // Their roots are fenced before the borrows end, or are leaked.
+        unsafe { stream.copy(self.address(), source.address(), self.byte_len())? };
+        match stream.record() {
+            Ok(copied) => roots.iter().for_each(|root| root.fence(stream, &copied)),
+            Err(_) => stream.synchronize().inspect_err(|_| std::mem::forget(roots))?,
+        }
+        Ok(())
     }
 }
 

@@ -48,6 +48,27 @@ on_every_backend! {
         );
     }
 
+    fn a_queued_copy_is_seen_from_another_stream(rig) {
+        let [stream, other] = [(); 2].map(|()| rig.device().stream().unwrap());
+        let [mut from, mut to] = [(); 2].map(|()| Root::alloc(rig.device(), 8).unwrap());
+        queue_fill(bytes(&mut from), 7, &stream);
+        let (from, mut to) = (bytes(&mut from).into_view(), bytes(&mut to));
+        assert_refused!(to.copy_from(&from.narrow(0, 0, 4).unwrap(), &stream), Error::ElementCount { .. });
+        assert_refused!(to.copy_from(&from.flip(0).unwrap(), &stream), Error::NotContiguous);
+        to.copy_from(&from, &stream).unwrap();
+        assert_eq!(to.as_view().download::<u8>(&other).unwrap(), [7; 8]);
+    }
+
+    fn an_owner_lives_as_long_as_its_root_is_kept_alive(rig) {
+        let memory = Arc::new(rig.device().alloc(8).unwrap());
+        // SAFETY: the owner holds the allocation, and nothing else uses it.
+        let root = unsafe { Root::from_raw_owned(rig.device(), memory.address(), 8, memory.clone()) };
+        let kept = root.unwrap().into_keep_alive();
+        assert_eq!(Arc::strong_count(&memory), 2);
+        drop(kept);
+        assert_eq!(Arc::strong_count(&memory), 1);
+    }
+
     fn a_raw_pointer_is_viewed_but_not_freed(rig) {
         let (device, stream) = (rig.device(), rig.device().stream().unwrap());
         let memory = device.alloc(16).unwrap();
