@@ -68,6 +68,8 @@ pub(crate) struct Book {
     pub(crate) journal: Journal,
     /// The caller's clock, as of the call under way.
     pub(crate) now: Duration,
+    /// If so, a page that nothing follows any more can never hit, and goes first.
+    pub(crate) pages_need_checkpoint: bool,
     tiers: [Ledger; 2],
     page_cost: Cost,
     roots: HashMap<[u8; 32], NodeId>,
@@ -119,6 +121,7 @@ impl Book {
             stats: Stats::default(),
             journal: Journal::default(),
             now: Duration::ZERO,
+            pages_need_checkpoint: false,
             tiers,
             page_cost,
             roots: HashMap::new(),
@@ -248,7 +251,14 @@ impl Book {
                 _ => break,
             }
         }
-        above.into_iter().for_each(|above| self.tidy(above));
+        let Some(above) = above else { return };
+        if self.pages_need_checkpoint
+            && let Node { role: Role::Page, first_child: None, hinted: false, .. } =
+                self.index[above]
+        {
+            self.set_hint(above, Some(Hint::Over));
+        }
+        self.tidy(above);
     }
 
     /// Discards every tree whose owner `doomed` picks.
@@ -282,7 +292,10 @@ impl Book {
             self.vacate(id, level);
             let tier = &mut self.tiers[level as usize];
             if tier.budget > 0 {
-                tier.candidates.policy.forget(id);
+                let node = &self.index[id];
+                tier.candidates
+                    .policy
+                    .forget(Step { id, fingerprint: node.fingerprint }, node.depth as usize);
             }
         }
         if self.index[id].role == Role::Root {
@@ -367,8 +380,8 @@ impl Book {
     }
 
     fn set_listed(&mut self, id: NodeId, level: Level, listed: bool) {
-        let (cost, node) = (self.cost(id), &self.index[id]);
-        let candidate = Candidate { id, tenant: node.tenant, frames: cost.frames[level as usize] };
+        let node = &self.index[id];
+        let candidate = Candidate { id, tenant: node.tenant };
         let hint = node.hinted.then(|| self.hints[&id]);
         let candidates = &mut self.tiers[level as usize].candidates;
         if listed {

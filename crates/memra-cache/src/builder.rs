@@ -125,6 +125,7 @@ impl Builder {
             self.tenant_share,
         );
         book.journal.capacity = self.events;
+        book.pages_need_checkpoint = layout.needs_checkpoint();
 
         let watcher = Watcher::new();
         let shard = |device: &Device| -> Result<Shard> {

@@ -1,5 +1,6 @@
 //! Choosing which leaf to evict.
 
+mod adaptive;
 mod lru;
 mod optimal;
 mod ranked;
@@ -19,8 +20,11 @@ use crate::table::NodeId;
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Eviction {
-    /// The least recently used.
+    /// The one least likely to be hit soon, as learned from the requests so far. It needs no
+    /// tuning, and makes LRU's choices whenever it is not beating them.
     #[default]
+    Adaptive,
+    /// The least recently used.
     Lru,
     /// The least recently used of those that were never reused, while those that were may
     /// keep four fifths of the tier. It resists scans.
@@ -31,6 +35,7 @@ impl Eviction {
     /// A policy for a tier that has room for about `pages` pages.
     pub(crate) fn policy(self, pages: usize) -> Box<dyn Policy> {
         match self {
+            Self::Adaptive => Box::new(adaptive::Adaptive::new(pages)),
             Self::Lru => Box::<lru::Lru>::default(),
             Self::Segmented => Box::new(segmented::Segmented::new(pages)),
         }
@@ -55,16 +60,14 @@ pub(crate) trait Policy: fmt::Debug + Send {
     /// The candidate to evict next, from among `tenant`'s if one is named. It stays on offer.
     fn victim(&mut self, tenant: Option<TenantId>, now: Duration) -> Option<NodeId>;
 
-    /// An entry has left every tier, and its id may be given to another.
-    fn forget(&mut self, id: NodeId);
+    /// An entry, `depth` pages into its prompt, has left every tier. Its id may be given to another.
+    fn forget(&mut self, step: Step, depth: usize);
 }
 
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Candidate {
     pub(crate) id: NodeId,
     pub(crate) tenant: TenantId,
-    /// Its size.
-    pub(crate) frames: u32,
 }
 
 #[derive(Debug)]
@@ -74,6 +77,8 @@ pub(crate) struct Visit<'a> {
     /// From the prompt's first.
     pub(crate) pages: &'a [Step],
     pub(crate) checkpoint: Option<Step>,
+    /// In pages.
+    pub(crate) checkpoint_size: f32,
 }
 
 impl Visit<'_> {

@@ -67,7 +67,8 @@ impl Book {
         steps.extend(self.index.ancestors(last).map(step));
         steps.pop();
         steps.reverse();
-        let checkpoint = checkpoint.map(step);
+        let size = |id| self.cost(id).bytes as f32 / self.page_cost.bytes as f32;
+        let (checkpoint, checkpoint_size) = (checkpoint.map(step), checkpoint.map_or(0.0, size));
         if !self.hints.is_empty() {
             for Step { id, .. } in steps.iter().chain(&checkpoint) {
                 if self.index[*id].hinted && self.hints[id] == Hint::Over {
@@ -75,7 +76,7 @@ impl Book {
                 }
             }
         }
-        let visit = Visit { occasion, now: self.now, pages: &steps, checkpoint };
+        let visit = Visit { occasion, now: self.now, pages: &steps, checkpoint, checkpoint_size };
         for level in Level::BOTH {
             let tier = &mut self.tiers[level as usize];
             if tier.budget > 0 {

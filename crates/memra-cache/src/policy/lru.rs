@@ -1,6 +1,6 @@
 use std::time::Duration;
 
-use super::{Candidate, Policy, Ranked, Visit};
+use super::{Candidate, Policy, Ranked, Step, Visit};
 use crate::book::TenantId;
 use crate::table::{NodeId, Table};
 
@@ -30,5 +30,5 @@ impl Policy for Lru {
         self.leaves.first(tenant).map(|(_, id)| id)
     }
 
-    fn forget(&mut self, _id: NodeId) {}
+    fn forget(&mut self, _step: Step, _depth: usize) {}
 }

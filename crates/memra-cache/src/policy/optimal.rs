@@ -1,6 +1,6 @@
 use std::time::Duration;
 
-use super::{Candidate, Occasion, Policy, Ranked, Visit};
+use super::{Candidate, Occasion, Policy, Ranked, Step, Visit};
 use crate::book::TenantId;
 use crate::table::{NodeId, Table};
 
@@ -40,5 +40,5 @@ impl Policy for Optimal {
         self.leaves.first(tenant).map(|(_, id)| id)
     }
 
-    fn forget(&mut self, _id: NodeId) {}
+    fn forget(&mut self, _step: Step, _depth: usize) {}
 }

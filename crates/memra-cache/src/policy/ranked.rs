@@ -28,6 +28,10 @@ impl<R: Copy + Default + Ord> Ranked<R> {
         }
     }
 
+    pub(crate) fn iter(&self) -> impl Iterator<Item = (NodeId, TenantId)> {
+        self.all.iter().map(|(&(_, id), &tenant)| (id, tenant))
+    }
+
     pub(crate) fn first(&mut self, tenant: Option<TenantId>) -> Option<(R, NodeId)> {
         let Some(tenant) = tenant else { return self.all.keys().next().copied() };
         let sort = || self.all.iter().map(|(&(rank, id), &tenant)| (tenant, rank, id)).collect();

@@ -1,7 +1,7 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use super::{Candidate, Occasion, Policy, Ranked, Visit};
+use super::{Candidate, Occasion, Policy, Ranked, Step, Visit};
 use crate::book::TenantId;
 use crate::table::{NodeId, Table};
 
@@ -88,7 +88,7 @@ impl Policy for Segmented {
         fresh.into_iter().chain(unprotected).min().or(reused).map(|(_, id)| id)
     }
 
-    fn forget(&mut self, id: NodeId) {
-        self.take(id);
+    fn forget(&mut self, step: Step, _depth: usize) {
+        self.take(step.id);
     }
 }

@@ -39,8 +39,12 @@ fn main() -> ExitCode {
 /// The eviction policies, as flags name them.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
 enum Policy {
+    /// The least recently used goes first.
     Lru,
+    /// LRU that protects what has been reused.
     Segmented,
+    /// Learns which conversations come back.
+    Adaptive,
     /// The offline bound, which only `plan` can run.
     Optimal,
 }
@@ -50,6 +54,7 @@ impl Policy {
         match self {
             Self::Lru => Some(memra_cache::Eviction::Lru),
             Self::Segmented => Some(memra_cache::Eviction::Segmented),
+            Self::Adaptive => Some(memra_cache::Eviction::Adaptive),
             Self::Optimal => None,
         }
     }

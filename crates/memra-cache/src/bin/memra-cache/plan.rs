@@ -29,7 +29,7 @@ pub(crate) struct Options {
     #[arg(long, value_name = "N", default_value_t = 512, value_parser = clap::value_parser!(u32).range(1..=1 << 20))]
     page_tokens: u32,
     /// The policies to compare.
-    #[arg(long, value_enum, value_delimiter = ',', default_value = "lru,optimal")]
+    #[arg(long, value_enum, value_delimiter = ',', default_value = "lru,adaptive,optimal")]
     policy: Vec<Policy>,
     /// Print one JSON object for each point instead of a table.
     #[arg(long)]

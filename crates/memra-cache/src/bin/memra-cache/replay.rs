@@ -50,7 +50,7 @@ pub(crate) struct Options {
     #[arg(long, value_name = "SIZE", value_parser = size::parse, default_value = "256MiB")]
     host_cache: u64,
     /// How to choose what to evict.
-    #[arg(long, value_enum, default_value_t = Policy::Lru)]
+    #[arg(long, value_enum, default_value_t = Policy::Adaptive)]
     policy: Policy,
     /// Print the report as one JSON object.
     #[arg(long)]

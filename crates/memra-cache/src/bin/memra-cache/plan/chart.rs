@@ -92,6 +92,7 @@ fn style(policy: Policy) -> (&'static str, &'static str) {
     match policy {
         Policy::Lru => ("#d55e00", "none"),
         Policy::Segmented => ("#009e73", "none"),
+        Policy::Adaptive => ("#0072b2", "none"),
         Policy::Optimal => ("#777", "5 4"),
     }
 }
