@@ -10,7 +10,7 @@ on_every_backend! {
     fn a_hit_is_the_deepest_checkpoint_within_the_match(rig) {
         let layout = hybrid(rig.device());
         let ((cache, scope), mut engine) = (open(sized(&layout, 12, 64)), Engine::new(&layout));
-        [3, 8, 13, 14, 30].map(|len| engine.store(&cache, &scope, &text(1, len)));
+        let _ = [3, 8, 13, 14, 30].map(|len| engine.store(&cache, &scope, &text(1, len)));
         for (shared, hit, matched) in [(2, 0, 0), (3, 3, 0), (12, 8, 12), (13, 13, 12), (29, 14, 28), (40, 30, 28)] {
             let prompt = [text(1, shared), text(2, 9)].concat();
             assert_eq!(cache.lookup(&scope, &prompt).unwrap().matched_tokens(), matched);
@@ -25,7 +25,7 @@ on_every_backend! {
         for (entry, plane, hit) in [(4, 2, 13), (2, 0, 6)] {
             let layout = hybrid(rig.device());
             let ((cache, scope), mut engine) = (open(sized(&layout, 0, 64)), Engine::new(&layout));
-            [6, 13, 19].map(|len| engine.store(&cache, &scope, &text(1, len)));
+            let _ = [6, 13, 19].map(|len| engine.store(&cache, &scope, &text(1, len)));
             assert!(cache.lookup(&scope, &text(1, 20)).unwrap().flip_bit(entry, plane).unwrap());
             let restored = engine.restore(&cache, &scope, &text(1, 20));
             assert_eq!((restored.tokens(), restored.failed(), cache.stats().checksum_failures), (hit, true, 1));
@@ -139,7 +139,7 @@ fn hits_and_checkpoints_keep_to_the_alignment() {
         let layout = layout(&Device::cpu()).with_alignment(6).unwrap();
         let ((cache, scope), mut engine) = (open(sized(&layout, 64, 0)), Engine::new(&layout));
         let checkpoints =
-            [7, 12, 20].map(|len| engine.store(&cache, &scope, &text(1, len)).has_checkpoint());
+            let _ = [7, 12, 20].map(|len| engine.store(&cache, &scope, &text(1, len)).has_checkpoint());
         assert_eq!(checkpoints, [false, layout.needs_checkpoint(), false]);
         assert_eq!([11, 17, 30].map(|len| engine.hit(&cache, &scope, &text(1, len))), hits);
     }
@@ -149,7 +149,7 @@ fn hits_and_checkpoints_keep_to_the_alignment() {
 fn a_checkpoint_is_evicted_apart_from_its_pages() {
     let layout = hybrid(&Device::cpu());
     let ((cache, scope), mut engine) = (open(sized(&layout, 0, 13)), Engine::new(&layout));
-    [8, 16, 20].map(|len| engine.store(&cache, &scope, &text(1, len)));
+    let _ = [8, 16, 20].map(|len| engine.store(&cache, &scope, &text(1, len)));
     assert_eq!([8, 16, 20].map(|len| engine.hit(&cache, &scope, &text(1, len))), [0, 16, 20]);
 }
 

@@ -10,6 +10,7 @@ mod model;
 mod observability;
 mod ordering;
 mod paged;
+mod policies;
 mod recurrent;
 mod scopes;
 mod shards;

@@ -19,7 +19,7 @@ fn prompt() -> impl Strategy<Value = Vec<u32>> {
 }
 
 fn policy() -> impl Strategy<Value = Eviction> {
-    prop::sample::select(vec![Eviction::Lru, Eviction::Segmented])
+    prop::sample::select(vec![Eviction::Adaptive, Eviction::Lru, Eviction::Segmented])
 }
 
 #[derive(Clone, Debug)]

@@ -21,7 +21,7 @@ pub struct PagedEngine {
 impl PagedEngine {
     pub fn new(layout: &Layout, blocks: usize, configure: impl FnOnce(Builder) -> Builder) -> Self {
         let mut pool =
-            [192, 64].map(|block| Root::alloc(&layout.devices()[0], blocks * block).unwrap());
+            let _ = [192, 64].map(|block| Root::alloc(&layout.devices()[0], blocks * block).unwrap());
         let views = pool
             .iter_mut()
             .zip([192, 64])
@@ -120,7 +120,7 @@ on_every_backend! {
     fn growing_demotes_and_a_host_hit_lands_in_the_pool_once(rig) {
         for (layout, blocks, hit) in [(dense as fn(&_) -> _, 4, 12), (hybrid, 10, 13)] {
             let mut engine = PagedEngine::new(&layout(rig.device()), blocks, |builder| builder.host_budget(1 << 16));
-            [1, 2, 3].map(|name| engine.serve(&text(name, 13)));
+            let _ = [1, 2, 3].map(|name| engine.serve(&text(name, 13)));
             assert_eq!(cached(&engine.cache, &engine.scope, &text(1, 13)), (0, hit));
             let (table, restored) = engine.prefill(&text(1, 14)).unwrap();
             assert_eq!((restored, cached(&engine.cache, &engine.scope, &text(1, 13)).0), (hit, 12));

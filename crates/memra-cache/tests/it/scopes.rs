@@ -74,7 +74,7 @@ fn the_hit_ends_before_media_whose_digest_differs_by_a_bit() {
         let layout = layout(&Device::cpu());
         let ((cache, scope), mut engine) = (open(sized(&layout, 64, 0)), Engine::new(&layout));
         let with = |image: u8| scope.clone().media(9, [image; 32]).adapter(2, "lora");
-        [9, 10, 20].map(|len| engine.store(&cache, &with(0), &text(1, len)));
+        let _ = [9, 10, 20].map(|len| engine.store(&cache, &with(0), &text(1, len)));
         let reordered = scope.clone().adapter(2, "lora").media(9, [0; 32]);
         let hits = [
             reordered,

@@ -108,12 +108,12 @@ fn ranks_with_a_cache_each_agree_on_a_length() {
         let mut leases = [(0, [5, 9, 20]), (1, [5, 11, 13])].map(|(rank, lengths)| {
             let cache = sized(&layout, 64, 0).build().unwrap();
             let scope = cache.load_model(Model::new("model").rank(rank)).unwrap();
-            lengths.map(|len| engine.store(&cache, &scope, &text(1, len)));
+            let _ = lengths.map(|len| engine.store(&cache, &scope, &text(1, len)));
             cache.lookup(&scope, &text(1, 30)).unwrap()
         });
         while leases[0].tokens() != leases[1].tokens() {
             let least = leases[0].tokens().min(leases[1].tokens());
-            leases.each_mut().map(|lease| lease.truncate(least));
+            let _ = leases.each_mut().map(|lease| lease.truncate(least));
         }
         for mut lease in leases {
             engine.scribble();

@@ -8,7 +8,7 @@ use memra_core::{DType, Device};
 
 use crate::engine::{Engine, PAGE, and_next, assert_idle, cached, dense, open, sized, text};
 
-const POLICIES: [Eviction; 2] = [Eviction::Lru, Eviction::Segmented];
+const POLICIES: [Eviction; 3] = [Eviction::Adaptive, Eviction::Lru, Eviction::Segmented];
 
 on_every_backend! {
     fn prompts_share_the_pages_that_they_agree_on(rig) {
@@ -167,7 +167,7 @@ fn hints_decide_what_goes_first_until_they_lapse() {
             open(sized(&layout, 0, 6).eviction(policy).clock(move || *clock.lock().unwrap()));
         let mut engine = Engine::new(&layout);
         let [kept, other, finished] = [text(1, 8), text(2, 8), [text(2, 4), text(3, 8)].concat()];
-        [&kept, &other, &finished].map(|tokens| engine.store(&cache, &scope, tokens));
+        let _ = [&kept, &other, &finished].map(|tokens| engine.store(&cache, &scope, tokens));
         cache.hint_keep(&scope, &kept, Duration::from_secs(60)).unwrap();
         cache.hint_finished(&scope, &finished).unwrap();
         engine.store(&cache, &scope, &text(4, 8));

@@ -14,7 +14,12 @@ pub(super) struct Request {
 
 impl Request {
     pub(super) fn first(pages: u32, new_pages: u32, reply_tokens: usize) -> Self {
-        Self { pages, new_pages, turn: 0, reply: octaves(reply_tokens as u64), gap: 0 }
+        // Most replies are from 64 to 2,000 tokens, so that range has two steps to an octave.
+        let reply = match reply_tokens as u64 {
+            short @ ..64 => octaves(short) / 2,
+            long => octaves(long.saturating_mul(long)) - 9,
+        };
+        Self { pages, new_pages, turn: 0, reply, gap: 0 }
     }
 
     /// As the next turn after `earlier`.
@@ -57,6 +62,8 @@ impl Part {
 
 pub(super) const FEATURES: usize = 7;
 pub(super) const VALUES: usize = 16;
+/// The value of a feature that does not apply.
+const NONE: u8 = VALUES as u8 - 1;
 
 /// A value of four bits for each feature.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -74,15 +81,13 @@ impl Class {
         };
         let (pages, new_pages) = (octaves(request.pages.into()), octaves(request.new_pages.into()));
         let turn = if request.turn < 4 { request.turn } else { 1 + octaves(request.turn.into()) };
-        let shared_by = if part == Part::Shared { octaves(uses.into()) } else { 0 };
-        let features: [u8; FEATURES] =
-            [part as u8, shared_by, turn, pages, new_pages, request.reply, request.gap];
-        Self(
-            features
-                .iter()
-                .rev()
-                .fold(0, |bits, &value| bits << 4 | u32::from(value).min(VALUES as u32 - 1)),
-        )
+        // What many share comes back whatever the last request to pass through it was like.
+        let features: [u8; FEATURES] = match part {
+            Part::Shared => [part as u8, octaves(uses.into()), NONE, NONE, NONE, NONE, NONE],
+            _ => [part as u8, 0, turn, pages, new_pages, request.reply, request.gap]
+                .map(|value| value.min(NONE - 1)),
+        };
+        Self(features.iter().rev().fold(0, |bits, &value| bits << 4 | u32::from(value)))
     }
 
     pub(super) fn is_set(self) -> bool {

@@ -11,8 +11,9 @@ const LEARNED: usize = 1;
 const LONG: f64 = 8000.0;
 const SHORT: f64 = 400.0;
 /// In standard deviations of the lead.
-const TO_TAKE_OVER: f64 = 1.5;
-const TO_BE_THROWN_OUT: f64 = -2.0;
+const TO_TAKE_OVER: f64 = 2.0;
+const TO_STAY: f64 = 1.0;
+const TO_BE_THROWN_OUT: f64 = -2.5;
 
 #[derive(Debug)]
 pub(super) struct Duel {
@@ -81,7 +82,7 @@ impl Duel {
         if short < TO_BE_THROWN_OUT {
             self.long = Lead::default();
         }
-        let needed = if self.learned_is_ahead { 0.0 } else { TO_TAKE_OVER };
+        let needed = if self.learned_is_ahead { TO_STAY } else { TO_TAKE_OVER };
         self.learned_is_ahead = long > needed && short >= TO_BE_THROWN_OUT;
     }
 

@@ -1,7 +1,7 @@
 use std::collections::HashMap;
 use std::hash::Hash;
 
-const DRAWS: usize = 16;
+const DRAWS: usize = 32;
 const SHORTLIST: usize = 16;
 
 /// A set that finds a member with a low score in constant time.

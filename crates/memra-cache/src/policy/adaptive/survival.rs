@@ -109,12 +109,14 @@ impl Survival {
     }
 
     fn count_run(&mut self, run: &Run, now: u64) {
+        // A long run is one observation, but more hits hang on it: it counts for somewhat more.
         let entries = (run.left + run.reused) as f32;
+        let weight = |part: u32| part as f32 / entries * entries.sqrt().min(8.0) / 3.0;
         if run.reused > 0 {
-            self.count(run.class, run.reused as f32 / entries, run.reuse_age.into(), true);
+            self.count(run.class, weight(run.reused), run.reuse_age.into(), true);
         }
         if run.left > 0 {
-            self.count(run.class, run.left as f32 / entries, now.wrapping_sub(run.time), false);
+            self.count(run.class, weight(run.left), now.wrapping_sub(run.time), false);
         }
     }
 
@@ -137,6 +139,14 @@ impl Survival {
 
     fn refit(&mut self) {
         let tally = std::mem::take(&mut *self.tally);
+        // An error common to all classes is the base's to mend. Were every feature to mend it too,
+        // they would overshoot together.
+        let total = |counts: &[ByEra; VALUES], era: usize| {
+            counts.iter().map(|count| count[era]).sum::<f32>() + 1.0
+        };
+        let common: ByEra = std::array::from_fn(|era| {
+            total(&tally.observed[0], era) / total(&tally.expected[0], era)
+        });
         let terms = self
             .factors
             .iter_mut()
@@ -145,7 +155,8 @@ impl Survival {
         for (factor, (observed, expected)) in
             terms.filter(|(_, (_, expected))| **expected != [0.0; ERAS])
         {
-            let without: ByEra = std::array::from_fn(|era| expected[era] / factor[era]);
+            let without: ByEra =
+                std::array::from_fn(|era| expected[era] * common[era] / factor[era]);
             let overall = (observed.iter().sum::<f32>() + FACTOR_PRIOR)
                 / (without.iter().sum::<f32>() + FACTOR_PRIOR);
             for era in 0..ERAS {
@@ -160,7 +171,7 @@ impl Survival {
                 tally.exposure[bucket] + outlasting[self.era_of[bucket]] * self.width(bucket);
             // One more sample that outlasts the bucket keeps a thin one from looking certain.
             let target = tally.reuses[bucket] / (exposure + self.width(bucket));
-            self.base[bucket] += (target - self.base[bucket]) * 2.0 * STEP;
+            self.base[bucket] += (target - self.base[bucket]) / 2.0;
             add(&mut outlasting, tally.ended[bucket]);
         }
         self.horizon =
