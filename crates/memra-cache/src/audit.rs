@@ -7,7 +7,7 @@ use sha2::{Digest, Sha256};
 use crate::book::Key;
 use crate::lease::entries_to;
 use crate::read::Reader;
-use crate::{Checkpoint, Error, Lease, Result, Value};
+use crate::{Checkpoint, Error, Lease, Result};
 
 /// The SHA-256 of everything that makes up a hit. See [`Lease::audit_digest`].
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
@@ -71,18 +71,14 @@ fn describe(out: &mut Vec<u8>, key: &Key<'_>, checkpoint: Option<&Checkpoint>) {
     );
     for (name, value) in checkpoint.metadata.iter() {
         field(name.as_bytes());
-        match value {
-            Value::Int(number) => field(&[&[0], &number.to_le_bytes()[..]].concat()),
-            Value::Float(number) => field(&[&[1], &number.to_le_bytes()[..]].concat()),
-            Value::Text(text) => field(&[&[2], text.as_bytes()].concat()),
-            Value::Bytes(bytes) => field(&[&[3], &bytes[..]].concat()),
-        }
+        let (tag, bytes) = value.to_tagged();
+        field(&[&[tag], &bytes[..]].concat());
     }
 }
 
 impl fmt::Display for AuditDigest {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.0.iter().try_for_each(|byte| write!(f, "{byte:02x}"))
+        f.write_str(&crate::record::hex(&self.0))
     }
 }
 

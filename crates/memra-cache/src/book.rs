@@ -34,7 +34,7 @@ pub(crate) use candidates::Hint;
 pub(crate) use find::Found;
 pub(crate) use frames::Frames;
 pub(crate) use index::Index;
-pub(crate) use key::{Key, Prompt};
+pub(crate) use key::{Key, OwnedKey, Prompt};
 pub(crate) use node::{Cost, Extra, Node, NodeRef, Role, Status};
 pub(crate) use room::{Batch, Move, Refusal};
 pub(crate) use tenants::{TenantId, Tenants};
@@ -71,7 +71,10 @@ pub(crate) struct Book {
     /// If so, a page that nothing follows any more can never hit, and goes first.
     pub(crate) pages_need_checkpoint: bool,
     tiers: [Ledger; 2],
-    page_cost: Cost,
+    pub(crate) page_cost: Cost,
+    /// If present, gets each entry that is discarded, children before their parents.
+    pub(crate) discarded: Option<Vec<NodeId>>,
+    visits: u32,
     roots: HashMap<[u8; 32], NodeId>,
     hints: HashMap<NodeId, Hint>,
     /// The moves planned by the call under way, and the sealed batches before them.
@@ -124,6 +127,8 @@ impl Book {
             pages_need_checkpoint: false,
             tiers,
             page_cost,
+            discarded: None,
+            visits: 0,
             roots: HashMap::new(),
             hints: HashMap::new(),
             moves: Vec::new(),
@@ -218,7 +223,7 @@ impl Book {
             self.count_evictable(id, Level::BOTH, u64::wrapping_add);
             match (self.index[id].status, self.index[id].role) {
                 (Status::Dead, _) => self.free(id),
-                (Status::Writing, _) | (_, Role::Parked) => self.discard(id),
+                (Status::Writing | Status::Fetching, _) | (_, Role::Parked) => self.discard(id),
                 _ => self.tidy(id),
             }
         }
@@ -278,6 +283,8 @@ impl Book {
         }
         if let Some(owner) = self.index[id].owner() {
             self.roots.remove(&owner.name);
+        } else if let Some(discarded) = &mut self.discarded {
+            discarded.push(id);
         }
         self.index.detach(id);
         self.set_hint(id, None);

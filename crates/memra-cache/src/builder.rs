@@ -1,4 +1,5 @@
 use std::fmt;
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -8,10 +9,11 @@ use memra_pinned::{Arena, Blank, Copier};
 use parking_lot::Mutex;
 
 use crate::book::{Book, TierPlan};
+use crate::lower::{Disk, DiskPlan, Lower, Remote};
 use crate::memory::{DeviceMemory, Grid, Memory, Slabs};
 use crate::mover::Mover;
 use crate::shared::{Clock, Shard, Shared};
-use crate::{Cache, Error, Eviction, Layout, Pool, Result};
+use crate::{Cache, Error, Eviction, Layout, Pool, Result, SharedStore};
 
 /// A cache's budgets and choices. Every budget is zero until it is set.
 #[must_use]
@@ -22,6 +24,9 @@ pub struct Builder {
     pool: Option<Pool>,
     host_budget: u64,
     host_memory: Option<Blank>,
+    disk: Option<(PathBuf, u64)>,
+    remote: Option<Remote>,
+    patience: Duration,
     staging: u64,
     eviction: Eviction,
     tenant_share: f64,
@@ -39,6 +44,9 @@ impl Builder {
             pool: None,
             host_budget: 0,
             host_memory: None,
+            disk: None,
+            remote: None,
+            patience: Duration::from_secs(10),
             staging: 0,
             eviction: Eviction::default(),
             tenant_share: 1.0,
@@ -74,6 +82,26 @@ impl Builder {
         Self { host_budget: memory.len() as u64, host_memory: Some(memory), ..self }
     }
 
+    /// Keeps up to `bytes` in `folder`, which is created if need be and is this cache's alone until
+    /// it is dropped. What an earlier cache of the same layout left there is hit again.
+    ///
+    /// Entries come back through the host tier, so a hit is at most that large.
+    pub fn disk(self, folder: impl Into<PathBuf>, bytes: u64) -> Self {
+        Self { disk: Some((folder.into(), bytes)), ..self }
+    }
+
+    /// Writes entries to a store that other machines share, and reads theirs on
+    /// [`prefetch`](Cache::prefetch). This too needs a host tier.
+    pub fn remote(self, store: impl SharedStore) -> Self {
+        Self { remote: Some(Remote(Box::new(store))), ..self }
+    }
+
+    /// How long a restore waits for one entry from a lower tier, and a write for the shared tier.
+    /// The default is ten seconds.
+    pub fn io_timeout(self, timeout: Duration) -> Self {
+        Self { patience: timeout, ..self }
+    }
+
     /// Bytes of each device's memory, beyond its budget, through which the copy engine carries
     /// restores. With 256 MiB they barely slow the model's kernels. See [`Copier::with_staging`].
     pub fn staging(self, bytes: u64) -> Self {
@@ -105,6 +133,23 @@ impl Builder {
         check_share(self.tenant_share)?;
         let layout = self.layout.clone();
         let grid = Grid::new(&layout, self.pool.is_some());
+        if (self.disk.is_some() || self.remote.is_some())
+            && self.host_budget < u64::from(grid.page_cost.frames[1]) * grid.host_frame
+        {
+            let reason = "a disk or shared tier is read through the host tier, which needs room for a page or more";
+            return Err(Error::Configuration(reason.into()));
+        }
+        let plan = DiskPlan {
+            layout: &layout,
+            opaque: self.pool.is_some(),
+            eviction: self.eviction,
+            tenant_share: self.tenant_share,
+        };
+        let disk = self
+            .disk
+            .as_ref()
+            .map(|(folder, budget)| Disk::open(folder, *budget, &plan))
+            .transpose()?;
         let (device, device_frames) = self.device_memory(&grid)?;
         let host_frames = Grid::frames_in(self.host_budget, grid.host_frame);
         let host = self.host_memory_of(u64::from(host_frames) * grid.host_frame)?;
@@ -135,6 +180,7 @@ impl Builder {
         let shards = layout.devices().iter().map(shard).collect::<Result<_>>()?;
         let streams =
             layout.devices().iter().map(Device::urgent_stream).collect::<Result<_, _>>()?;
+        let lower = Lower::start(disk, self.remote, self.patience)?;
         let memory = Memory { grid, device, host };
         let shared = Arc::new_cyclic(|this| Shared {
             this: this.clone(),
@@ -146,6 +192,7 @@ impl Builder {
             memory,
             shards,
             mover: Mover::new(streams),
+            lower,
             jobs: Default::default(),
             models: Default::default(),
             suspects: Default::default(),

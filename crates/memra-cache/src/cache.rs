@@ -1,7 +1,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use crate::book::{Hint, Level, Prompt};
+use crate::book::{Book, Hint, Level, Prompt};
 use crate::builder::check_share;
 use crate::shared::Shared;
 use crate::{Builder, Events, Layout, Model, Result, Scope, Stats};
@@ -39,6 +39,9 @@ impl Cache {
         let scope = Scope::first(model, shared.layout_digest, shared.id.clone());
         scope.check(&shared.id)?;
         let generation = &scope.owner.generation;
+        if shared.lower.exists() && generation.model.fingerprint.is_empty() {
+            return Err(crate::Error::NoFingerprint(generation.model.name.clone()));
+        }
         let mut models = shared.models.lock();
         if let Some(old) = models.insert(generation.model.name.clone(), generation.clone()) {
             let mut book = shared.book();
@@ -50,10 +53,16 @@ impl Cache {
         Ok(scope)
     }
 
-    /// Drops everything of one tenant's, stores in flight included.
+    /// Drops everything of one tenant's, in every tier, stores in flight included.
+    ///
+    /// It blocks until the disk has forgotten. In the shared tier the values become unreachable for
+    /// every machine, and then expire. After an error, call it again.
     pub fn purge(&self, tenant: &str) -> Result<()> {
-        self.shared.book().discard_trees(|owner| owner.tenant == tenant);
-        Ok(())
+        let purge_memory = || self.shared.book().discard_trees(|owner| owner.tenant == tenant);
+        purge_memory();
+        let purged = self.shared.purge_lower(tenant);
+        purge_memory();
+        purged
     }
 
     /// Drops everything in the device and host tiers. What is leased goes when its lease does.
@@ -65,7 +74,7 @@ impl Cache {
     /// it gives way at its next store.
     pub fn set_tenant_share(&self, tenant: &str, share: f64) -> Result<()> {
         check_share(share)?;
-        self.shared.book().tenants.set_share(tenant, share);
+        self.each_book(|book| book.tenants.set_share(tenant, share));
         Ok(())
     }
 
@@ -88,19 +97,25 @@ impl Cache {
         hint: impl FnOnce(Duration) -> Hint,
     ) -> Result<()> {
         let prompt = self.prompt(scope, tokens)?;
-        let mut book = self.shared.book();
-        let hint = hint(book.now);
-        book.hint(&prompt, hint);
+        let hint = hint((self.shared.clock)());
+        self.each_book(|book| book.hint(&prompt, hint));
         Ok(())
     }
 
-    /// Blocks until the work queued so far has run and its bookkeeping is done.
+    fn each_book(&self, change: impl Fn(&mut Book)) {
+        change(&mut self.shared.book());
+        self.shared.lower.disk.iter().for_each(|(disk, _)| disk.with_book(&change));
+    }
+
+    /// Blocks until the work queued so far has run and its bookkeeping is done, and the lower tiers
+    /// have been written as far as they were going to be.
     pub fn settle(&self) -> Result<()> {
         let shared = &self.shared;
         shared.release_stragglers();
         shared.settle_jobs();
         let last_batch = shared.book().seal();
         shared.finish_moves(last_batch)?;
+        shared.finish_spills();
         shared.check_alive()
     }
 
@@ -114,6 +129,8 @@ impl Cache {
         {
             book.describe(level, level.tier(), frame_bytes, &mut stats);
         }
+        drop(book);
+        self.shared.lower.disk.iter().for_each(|(disk, _)| disk.describe(&mut stats));
         stats
     }
 

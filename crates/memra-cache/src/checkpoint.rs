@@ -53,9 +53,9 @@ impl Checkpoint {
         self.has_logits
     }
 
-    /// Whether it has every plane that `other` has.
-    pub(crate) fn covers(&self, other: &Self) -> bool {
-        self.sizes.iter().zip(&other.sizes).all(|(ours, theirs)| ours.is_some() || theirs.is_none())
+    /// Whether it has every plane that `sizes` gives a size.
+    pub(crate) fn covers(&self, sizes: &[Option<usize>]) -> bool {
+        self.sizes.iter().zip(sizes).all(|(ours, theirs)| ours.is_some() || theirs.is_none())
     }
 }
 
@@ -111,6 +111,11 @@ impl Metadata {
         self.0.iter().map(|(name, value)| (name.as_str(), value))
     }
 
+    /// Comparable bit for bit, NaNs too.
+    pub(crate) fn to_tagged(&self) -> Vec<(String, (u8, Vec<u8>))> {
+        self.iter().map(|(name, value)| (name.to_owned(), value.to_tagged())).collect()
+    }
+
     pub(crate) fn bytes(&self) -> usize {
         let size = |value: &Value| match value {
             Value::Int(_) | Value::Float(_) => 8,
@@ -118,6 +123,28 @@ impl Metadata {
             Value::Bytes(bytes) => bytes.len(),
         };
         self.iter().map(|(name, value)| 9 + name.len() + size(value)).sum()
+    }
+}
+
+impl Value {
+    /// As it is stored and hashed.
+    pub(crate) fn to_tagged(&self) -> (u8, Vec<u8>) {
+        match self {
+            Self::Int(number) => (0, number.to_le_bytes().into()),
+            Self::Float(number) => (1, number.to_le_bytes().into()),
+            Self::Text(text) => (2, text.as_bytes().into()),
+            Self::Bytes(bytes) => (3, bytes.clone()),
+        }
+    }
+
+    pub(crate) fn from_tagged(tag: u8, bytes: &[u8]) -> Option<Self> {
+        Some(match tag {
+            0 => Self::Int(i64::from_le_bytes(bytes.try_into().ok()?)),
+            1 => Self::Float(f64::from_le_bytes(bytes.try_into().ok()?)),
+            2 => Self::Text(str::from_utf8(bytes).ok()?.into()),
+            3 => Self::Bytes(bytes.into()),
+            _ => return None,
+        })
     }
 }
 

@@ -1,3 +1,5 @@
+use std::path::PathBuf;
+
 use memra_core::{DType, DeviceId, ErrorKind};
 
 /// The result of a call into this crate.
@@ -70,7 +72,7 @@ pub enum Error {
         bytes: u64,
     },
     /// An entry that was being read failed its check, and has been dropped.
-    #[error("an entry failed its check")]
+    #[error("the entry failed its check")]
     Corrupt,
     /// The scope is of an earlier generation of its model.
     #[error("the model has been reloaded since this scope was made")]
@@ -78,6 +80,35 @@ pub enum Error {
     /// The state was computed from a restore that failed its check, or may have been.
     #[error("this state comes from a restore that failed its check: restore into it again first")]
     Unverified,
+    /// A disk or shared tier needs to know the weights, and the model has only a name.
+    #[error("model `{0}` needs a fingerprint of its weights for its state to outlive the process")]
+    NoFingerprint(String),
+    /// Another cache has the disk tier's folder open.
+    #[error("{} is in use by another cache: give each process a folder of its own", .0.display())]
+    FolderInUse(PathBuf),
+    /// The folder holds state with other planes, types, shards or page size.
+    #[error("{} holds state of another layout: use another folder, or delete that one", .0.display())]
+    OtherLayout(PathBuf),
+    /// The folder has no store in it.
+    #[error("{} is not a cache's folder", .0.display())]
+    NotAStore(PathBuf),
+    /// A store or a stream was written by a later version.
+    #[error("this is in format {0}, and this version of Memra reads format 1")]
+    NewerFormat(u32),
+    /// A record that was being read is not whole.
+    #[error("the record is cut short")]
+    Cut,
+    /// The system refused a read, a write or a thread.
+    #[error("cannot {action}: {cause}")]
+    Io {
+        /// What was being done.
+        action: String,
+        /// The system's answer.
+        cause: std::io::Error,
+    },
+    /// The shared tier could not be reached.
+    #[error(transparent)]
+    Store(#[from] crate::StoreError),
     /// Pinned memory or a transfer was refused.
     #[error(transparent)]
     Pinned(#[from] memra_pinned::Error),
@@ -143,14 +174,19 @@ impl Error {
     /// What a caller can do about this error.
     pub fn kind(&self) -> ErrorKind {
         match self {
-            Self::NoRoom { .. } => ErrorKind::TryLater,
-            Self::Corrupt | Self::Unverified => ErrorKind::Corrupt,
+            Self::Io { .. } | Self::NewerFormat(_) => ErrorKind::Unavailable,
+            Self::NoRoom { .. } | Self::FolderInUse(_) | Self::Store(_) => ErrorKind::TryLater,
+            Self::Corrupt | Self::Cut | Self::Unverified => ErrorKind::Corrupt,
             Self::Pinned(error) => error.kind(),
             Self::Tensor(error) => error.kind(),
             Self::Wait(error) => error.kind(),
             Self::Device(error) => error.kind(),
             _ => ErrorKind::Invalid,
         }
+    }
+
+    pub(crate) fn io(action: impl Into<String>) -> impl FnOnce(std::io::Error) -> Self {
+        move |cause| Self::Io { action: action.into(), cause }
     }
 
     pub(crate) fn check_limit(what: &'static str, actual: usize, limit: usize) -> Result<()> {

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use crate::book::{Book, Found, NodeRef, Role};
+use crate::book::{Book, Found, NodeRef, Prompt, Role};
 use crate::policy::Occasion;
 use crate::shared::{Entry, Hold, Shared};
 use crate::table::NodeId;
@@ -60,10 +60,13 @@ impl Probe {
 impl Cache {
     /// Finds the longest hit for `prompt`, and leases it. A miss is a lease of no tokens.
     ///
-    /// It never waits for a device.
+    /// It never waits for a device or a disk. What only the disk has starts on its way to the host
+    /// tier, and is part of the hit as far as that tier has room.
     pub fn lookup(&self, scope: &Scope, prompt: &[u32]) -> Result<Lease> {
         let (shared, prompt) = (&self.shared, self.prompt(scope, prompt)?);
         shared.reap();
+        // Held until the lease is, so that what arrives quickly is not evicted first.
+        let _fetched = shared.fetch_from_disk(&prompt, None);
         let mut book = shared.book();
         let Found { last, pages, checkpoints } = book.find(&prompt);
         let options = Options { prompt_tokens: prompt.tokens.len(), pages, checkpoints };
@@ -97,14 +100,18 @@ impl Cache {
     pub fn probe(&self, scope: &Scope, prompt: &[u32]) -> Result<Probe> {
         let prompt = self.prompt(scope, prompt)?;
         let book = self.shared.book.lock();
-        let Found { last, pages, checkpoints } = book.find(&prompt);
-        let hit = Options { prompt_tokens: prompt.tokens.len(), pages, checkpoints }
-            .best(&self.shared, usize::MAX);
+        let found = book.find(&prompt);
+        let (last, hit) = (found.last, Hit::best_of(&self.shared, &prompt, found));
         let entries =
             last.and_then(|last| hit.last_entry(&book, last)).map(|last| entries_to(&book, last));
-        Ok(Probe {
-            by_tier: tokens_by_tier(&entries.unwrap_or_default(), hit.tokens, prompt.page_tokens),
-        })
+        drop(book);
+        let mut by_tier =
+            tokens_by_tier(&entries.unwrap_or_default(), hit.tokens, prompt.page_tokens);
+        if let Some((disk, _)) = &self.shared.lower.disk {
+            by_tier[Tier::Disk as usize] +=
+                disk.probe(&self.shared, &prompt).saturating_sub(hit.tokens);
+        }
+        Ok(Probe { by_tier })
     }
 }
 
@@ -198,28 +205,55 @@ impl Lease {
 
 impl Options {
     fn best(&self, shared: &Shared, limit: usize) -> Hit {
-        let page_tokens = shared.layout.page_tokens();
-        let usable = |(_, checkpoint): &&(NodeRef, Arc<Checkpoint>)| {
-            checkpoint.position() <= limit
-                && (checkpoint.position() < self.prompt_tokens || checkpoint.has_logits)
-        };
-        let tokens = Lease::tokens_without_checkpoint(
-            shared,
-            self.pages,
-            limit.min(self.prompt_tokens.saturating_sub(1)),
-        );
-        match self.checkpoints.iter().rfind(usable) {
-            Some(found @ (_, checkpoint)) if checkpoint.position() > tokens => Hit {
-                tokens: checkpoint.position(),
-                pages: checkpoint.tokens.start / page_tokens,
-                checkpoint: Some(found.clone()),
-            },
-            _ => Hit { tokens, pages: tokens.div_ceil(page_tokens), checkpoint: None },
-        }
+        let checkpoints = self.checkpoints.iter().map(|(_, checkpoint)| &**checkpoint);
+        let (tokens, pages, chosen) =
+            Hit::choose(shared, self.prompt_tokens, self.pages, checkpoints, limit);
+        Hit { tokens, pages, checkpoint: chosen.map(|chosen| self.checkpoints[chosen].clone()) }
+    }
+}
+
+impl Shared {
+    /// The length of the hit in the device and host tiers.
+    pub(crate) fn resident_tokens(&self, prompt: &Prompt<'_>) -> usize {
+        Hit::best_of(self, prompt, self.book.lock().find(prompt)).tokens
     }
 }
 
 impl Hit {
+    pub(crate) fn best_of(
+        shared: &Shared,
+        prompt: &Prompt<'_>,
+        Found { pages, checkpoints, .. }: Found,
+    ) -> Self {
+        Options { prompt_tokens: prompt.tokens.len(), pages, checkpoints }.best(shared, usize::MAX)
+    }
+
+    /// The tokens and pages of the longest hit within `limit`, and which checkpoint it ends at.
+    pub(crate) fn choose<'c>(
+        shared: &Shared,
+        prompt_tokens: usize,
+        pages: usize,
+        checkpoints: impl DoubleEndedIterator<Item = &'c Checkpoint> + ExactSizeIterator,
+        limit: usize,
+    ) -> (usize, usize, Option<usize>) {
+        let page_tokens = shared.layout.page_tokens();
+        let tokens = Lease::tokens_without_checkpoint(
+            shared,
+            pages,
+            limit.min(prompt_tokens.saturating_sub(1)),
+        );
+        let usable = |(_, checkpoint): &(_, &Checkpoint)| {
+            (tokens + 1..=limit).contains(&checkpoint.position())
+                && (checkpoint.position() < prompt_tokens || checkpoint.has_logits)
+        };
+        match checkpoints.enumerate().rfind(usable) {
+            Some((chosen, checkpoint)) => {
+                (checkpoint.position(), checkpoint.tokens.start / page_tokens, Some(chosen))
+            }
+            None => (tokens, tokens.div_ceil(page_tokens), None),
+        }
+    }
+
     /// `on_path` is a live entry at or beyond the hit's pages.
     fn last_entry(&self, book: &Book, on_path: NodeId) -> Option<NodeId> {
         match &self.checkpoint {

@@ -7,10 +7,12 @@ mod cache;
 mod checkpoint;
 mod error;
 mod events;
+mod handoff;
 mod job;
 mod launch;
 mod layout;
 mod lease;
+mod lower;
 mod memory;
 mod mover;
 mod paged;
@@ -18,6 +20,7 @@ mod planner;
 mod policy;
 mod read;
 mod reclaim;
+mod record;
 mod restore;
 mod scope;
 mod shared;
@@ -34,8 +37,14 @@ pub use cache::Cache;
 pub use checkpoint::{Checkpoint, Metadata, Value};
 pub use error::{Error, PlaneProblem, Result};
 pub use events::{Change, Event, Events, Parent};
+pub use handoff::{Export, Exported, Import, Imported, Skip};
 pub use layout::{Attention, Layout, Plane};
 pub use lease::{Lease, Probe};
+#[cfg(feature = "redis")]
+pub use lower::RedisStore;
+pub use lower::{
+    DiskReport, Flushed, Prefetch, SharedStore, StoreError, inspect_disk, verify_disk,
+};
 pub use paged::{BlockTable, Pool};
 pub use planner::Planner;
 pub use policy::Eviction;

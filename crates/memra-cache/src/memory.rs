@@ -168,6 +168,21 @@ impl Located {
         )
     }
 
+    /// The memory of a host copy.
+    ///
+    /// # Safety
+    ///
+    /// Nothing else may touch it, and it must stay allocated, while the slices are in use.
+    pub(crate) unsafe fn slices<'a>(&self) -> Vec<&'a mut [u8]> {
+        // SAFETY: host frames are mapped memory, and the caller vouches for the rest.
+        self.0
+            .iter()
+            .map(|stretch| unsafe {
+                std::slice::from_raw_parts_mut(stretch.address as *mut u8, stretch.bytes as usize)
+            })
+            .collect()
+    }
+
     pub(crate) fn stretches(&self) -> &[Stretch] {
         &self.0
     }

@@ -25,6 +25,7 @@ impl Reader {
         entry: &Entry,
         mut sink: impl FnMut(&[u8]) -> Result<()>,
     ) -> Result<bool> {
+        let Some(expected) = shared.await_arrival(entry, || Ok(()))? else { return Ok(false) };
         shared.finish_moves(entry.moved_in)?;
         let (located, mut checksum) = (shared.locate(entry), Checksum::default());
         let mut take = |offset: u64, bytes: &[u8]| {
@@ -48,10 +49,10 @@ impl Reader {
                 }
             }
         }
-        if checksum != entry.checksum {
-            shared.condemn(&mut shared.book(), entry);
+        if checksum != expected {
+            shared.condemn(entry);
         }
-        Ok(checksum == entry.checksum)
+        Ok(checksum == expected)
     }
 
     fn download(

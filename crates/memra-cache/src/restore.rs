@@ -50,6 +50,8 @@ impl Cache {
 impl Lease {
     /// Queues copying the hit into the engine's memory, behind the work on `streams`.
     ///
+    /// If part of the hit is still being read from a lower tier, this call blocks until it is.
+    ///
     /// The memory is checked first, and the lease is still good after a refusal. The ticket tells
     /// how many tokens verified. Until then, whatever is computed from them is provisional, and a
     /// [`store`](Cache::store) of it depends on the result. A host hit is then promoted.
@@ -232,6 +234,10 @@ impl<'a> Batch<'a> {
         work.sort_by_key(|(_, entry, ..)| entry.level as usize);
         let list_layer = |launch: &mut Launch<'_>, layer: Option<usize>| -> Result<()> {
             for (slot, entry, side, located) in &work {
+                // What has arrived from a lower tier goes up while the rest is read.
+                if shared.await_arrival(entry, || launch.mark().map(drop))?.is_none() {
+                    continue;
+                }
                 let action = located
                     .as_ref()
                     .map_or(Action::Sum, |located: &Located| Action::Restore(entry.level, located));

@@ -100,6 +100,14 @@ impl Scope {
         Self { owner: Owner::new(generation, String::new(), String::new()), bindings: Vec::new() }
     }
 
+    pub(crate) fn owner_in(
+        generation: Arc<Generation>,
+        tenant: &str,
+        namespace: &str,
+    ) -> Arc<Owner> {
+        Owner::new(generation, tenant.to_owned(), namespace.to_owned())
+    }
+
     /// The same scope for a tenant, who has quotas and can be purged. The default is `""`.
     pub fn tenant(&self, tenant: impl Into<String>) -> Self {
         self.owned_by(tenant.into(), self.owner.namespace.clone())

@@ -11,9 +11,10 @@ use memra_pinned::wait::Completions;
 use memra_pinned::{Checksum, Copier};
 use parking_lot::{Mutex, MutexGuard};
 
-use crate::book::{Book, Frames, Level, NodeRef};
+use crate::book::{Book, Frames, Level, NodeRef, Status};
 use crate::job::Job;
 use crate::layout::Shape;
+use crate::lower::Lower;
 use crate::memory::{Located, Memory};
 use crate::mover::Mover;
 use crate::paged::Blocks;
@@ -37,6 +38,7 @@ pub(crate) struct Shared {
     pub(crate) memory: Memory,
     pub(crate) shards: Vec<Shard>,
     pub(crate) mover: Mover,
+    pub(crate) lower: Lower,
     pub(crate) jobs: Mutex<VecDeque<Arc<Job>>>,
     /// The current generation of each model, by name.
     pub(crate) models: Mutex<HashMap<String, Arc<Generation>>>,
@@ -131,8 +133,12 @@ impl Shared {
         )
     }
 
-    /// Counts and drops an entry that failed its check, with everything after it.
-    pub(crate) fn condemn(&self, book: &mut Book, entry: &Entry) {
+    /// Counts and drops a pinned entry that failed its check, with everything after it.
+    pub(crate) fn condemn(&self, entry: &Entry) {
+        if let (Tier::Disk, Some((disk, _))) = (entry.tier, &self.lower.disk) {
+            disk.forget(self, entry);
+        }
+        let mut book = self.book();
         if let Some(id) = book.index.resolve(entry.node) {
             tracing::warn!(tier = %entry.tier, page = entry.page, "an entry failed its check and was dropped");
             book.stats.checksum_failures += 1;
@@ -143,6 +149,7 @@ impl Shared {
 
 impl Drop for Shared {
     fn drop(&mut self) {
+        self.lower.disk.iter().for_each(|(disk, _)| disk.close());
         // Jobs hold the cache, so only moves can still be in flight.
         if self.mover.streams.iter().any(|stream| stream.synchronize().is_err()) {
             self.memory.leak();
@@ -199,7 +206,8 @@ pub(crate) struct Entry {
     /// The tier that a hit on it counts for.
     pub(crate) tier: Tier,
     pub(crate) frames: Frames,
-    pub(crate) checksum: Checksum,
+    /// Unset while it is being fetched, and `None` if it never arrived.
+    pub(crate) checksum: OnceLock<Option<Checksum>>,
     pub(crate) moved_in: u64,
     /// Its number, if it is a page. A checkpoint's rows are not relative to one.
     pub(crate) page: usize,
@@ -217,9 +225,13 @@ impl Entry {
         Self {
             node: book.index.reference(id),
             level,
-            tier: level.tier(),
+            tier: node.came_from.unwrap_or(level.tier()),
             frames: node.frames(level).clone(),
-            checksum: node.checksum,
+            checksum: if node.status == Status::Ready {
+                Some(node.checksum).into()
+            } else {
+                OnceLock::new()
+            },
             moved_in: node.moved_in,
             page: if checkpoint.is_some() { 0 } else { node.depth as usize - 1 },
             checkpoint,

@@ -208,9 +208,10 @@ impl Shared {
             let mut book = shared.book();
             let mut new_entries = 0;
             for (entry, checksum) in draft.fresh.iter().zip(checksums) {
-                new_entries += usize::from(
-                    book.index.resolve(entry.node).is_some_and(|id| book.publish(id, checksum)),
-                );
+                if let Some(id) = book.index.resolve(entry.node) {
+                    book.index[id].own_work = true;
+                    new_entries += usize::from(book.publish(id, checksum));
+                }
             }
             let last = Some(&book.index[draft.hold.node]).filter(|last| last.is_live());
             let checkpoint =
@@ -218,7 +219,11 @@ impl Shared {
             let tokens = checkpoint.unwrap_or(
                 last.map_or(0, |last| last.depth as usize * shared.layout.page_tokens()),
             );
+            let to_spill = last
+                .is_some_and(|last| matches!(last.role, Role::Page | Role::Checkpoint))
+                .then(|| book.index.reference(draft.hold.node));
             drop(book);
+            to_spill.into_iter().for_each(|last| shared.spill(last));
             tracing::debug!(tokens, new_entries, "a store landed");
             let _ = landed.set(Stored { tokens, checkpoint: checkpoint.is_some(), new_entries });
         });

@@ -43,7 +43,7 @@ impl Book {
         {
             twin = self.index.child(last, &prompt.checkpoint_key(new.position()));
             if let Some(twin) = twin
-                && self.index[twin].checkpoint().is_some_and(|old| old.covers(new))
+                && self.index[twin].checkpoint().is_some_and(|old| old.covers(&new.sizes))
             {
                 self.move_pin(last, twin);
                 (last, checkpoint) = (twin, None);

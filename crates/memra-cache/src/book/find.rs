@@ -2,9 +2,10 @@
 
 use std::sync::Arc;
 
-use super::{Book, Hint, Level, NodeRef, Prompt, Role, Status};
+use super::{Book, Hint, Level, NodeRef, OwnedKey, Prompt, Role, Status};
 use crate::Checkpoint;
 use crate::policy::{Occasion, Step, Visit};
+use crate::scope::Owner;
 use crate::table::NodeId;
 
 /// What the cache has of a prompt.
@@ -21,8 +22,9 @@ impl Book {
     /// Changes nothing.
     pub(crate) fn find(&self, prompt: &Prompt<'_>) -> Found {
         let mut found = Found { last: self.root(&prompt.scope.owner), ..Found::default() };
-        let (pages, is_ready) =
-            (prompt.pages(), |&id: &NodeId| self.index[id].status == Status::Ready);
+        let (pages, is_ready) = (prompt.pages(), |&id: &NodeId| {
+            matches!(self.index[id].status, Status::Ready | Status::Fetching)
+        });
         while let Some(node) = found.last {
             if self.index.has_checkpoints() {
                 let positions =
@@ -76,6 +78,8 @@ impl Book {
                 }
             }
         }
+        self.visits = self.visits.wrapping_add(1);
+        steps.iter().chain(&checkpoint).for_each(|step| self.index[step.id].visited = self.visits);
         let visit = Visit { occasion, now: self.now, pages: &steps, checkpoint, checkpoint_size };
         for level in Level::BOTH {
             let tier = &mut self.tiers[level as usize];
@@ -84,6 +88,39 @@ impl Book {
             }
         }
         self.steps = steps;
+    }
+
+    /// Like [`visit`](Self::visit), for entries that may not be pinned.
+    pub(crate) fn touch(&mut self, occasion: Occasion, last: NodeId, checkpoint: Option<NodeId>) {
+        [last].into_iter().chain(checkpoint).for_each(|id| self.pin(id));
+        self.visit(occasion, last, checkpoint);
+        [last].into_iter().chain(checkpoint).for_each(|id| self.unpin(id));
+    }
+
+    /// Counts the prompt that ends with `end` as just stored, if it is still cached.
+    pub(crate) fn touch_end(&mut self, end: NodeId) {
+        if self.index[end].is_live() {
+            let page = self.page_at(end, usize::MAX);
+            self.touch(Occasion::Store { reply_tokens: 0 }, page, (page != end).then_some(end));
+        }
+    }
+
+    /// Greater for an entry that was visited later.
+    pub(crate) fn recency(&self, id: NodeId) -> u32 {
+        !self.visits.wrapping_sub(self.index[id].visited)
+    }
+
+    /// The scope and keys that lead to a pinned entry, even one that has been discarded.
+    pub(crate) fn keys_to(&self, node: NodeRef) -> Option<(Arc<Owner>, Vec<OwnedKey>)> {
+        let owner = self.index[self.index.ancestors(node.id).last()?].owner()?.clone();
+        Some((
+            owner,
+            self.index
+                .path(node.id)
+                .into_iter()
+                .map(|id| OwnedKey::new(self.index.key(id)))
+                .collect(),
+        ))
     }
 
     /// Applies `hint` to what is cached of `prompt`. [`Hint::Over`] stops where others share it.

@@ -20,6 +20,22 @@ impl<'a> Key<'a> {
     }
 }
 
+/// A [`Key`] that can leave the book's lock.
+pub(crate) struct OwnedKey(Key<'static>, Vec<u32>);
+
+impl OwnedKey {
+    pub(super) fn new(key: Key<'_>) -> Self {
+        Self(
+            Key { role: key.role, tokens: &[], tail_len: key.tail_len, binding: key.binding },
+            key.tokens.to_vec(),
+        )
+    }
+
+    pub(crate) fn as_key(&self) -> Key<'_> {
+        Key { tokens: &self.1, ..self.0 }
+    }
+}
+
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Prompt<'a> {
     pub(crate) scope: &'a Scope,

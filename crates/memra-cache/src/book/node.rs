@@ -3,9 +3,9 @@ use std::sync::Arc;
 use memra_pinned::Checksum;
 
 use super::{Frames, Level, TenantId};
-use crate::Checkpoint;
 use crate::scope::Owner;
 use crate::table::NodeId;
+use crate::{Checkpoint, Tier};
 
 /// A page, a checkpoint, or the root of a scope's tree.
 #[derive(Debug, Default)]
@@ -19,6 +19,12 @@ pub(crate) struct Node {
     /// Whether the index's hash table lists it.
     pub(super) hashed: bool,
     pub(super) hinted: bool,
+    /// The lower tier that it was fetched from, until a restore has verified it.
+    pub(crate) came_from: Option<Tier>,
+    /// Whether it was computed here and has not been written to the shared tier.
+    pub(crate) own_work: bool,
+    /// The low bits of the number of the last visit.
+    pub(super) visited: u32,
     /// Tells this node from others that have had its id.
     pub(super) serial: u32,
     pub(crate) tenant: TenantId,
@@ -55,6 +61,8 @@ pub(crate) enum Status {
     Free,
     /// Its bytes are on their way. Whoever is writing them holds a pin.
     Writing,
+    /// The same, from a lower tier. It can be hit, and a restore then waits for it.
+    Fetching,
     Ready,
     /// Out of the tree, and keeping its frames only until its pins go.
     Dead,
@@ -81,7 +89,7 @@ pub(crate) struct Cost {
 }
 
 /// Names a node without holding it.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct NodeRef {
     pub(super) id: NodeId,
     pub(super) serial: u32,

@@ -77,8 +77,11 @@ impl Landing {
             let _ = self.verdict.outcome.set(Outcome { failed: true, ..Outcome::default() });
             return;
         };
-        let is_bad = |&(entry, &sum): &(&Entry, &Checksum)| entry.checksum != sum;
-        let good = self.entries.iter().zip(checksums).take_while(|pair| !is_bad(pair)).count();
+        let verified = |(entry, &sum): (&Entry, &Checksum)| {
+            entry.checksum.get().copied().flatten().map(|expected| expected == sum)
+        };
+        let results: Vec<Option<bool>> = self.entries.iter().zip(checksums).map(verified).collect();
+        let good = results.iter().take_while(|&&result| result == Some(true)).count();
         let failed = good < self.entries.len();
         let tokens = if failed {
             Lease::tokens_without_checkpoint(shared, good, self.tokens - 1)
@@ -99,14 +102,17 @@ impl Landing {
                     .filter(|(entry, _)| entry.level == Level::Host),
             );
         }
-        let mut book = shared.book();
         // From the end, so that each bad entry is counted before its parent takes it along.
-        self.entries
-            .iter()
-            .zip(checksums)
-            .rev()
-            .filter(is_bad)
-            .for_each(|(entry, _)| shared.condemn(&mut book, entry));
+        let bad =
+            self.entries.iter().zip(results).rev().filter(|&(_, result)| result == Some(false));
+        bad.for_each(|(entry, _)| shared.condemn(entry));
+        let mut book = shared.book();
+        for entry in self.entries[..good].iter().filter(|entry| entry.tier > Tier::Host) {
+            book.index
+                .resolve(entry.node)
+                .into_iter()
+                .for_each(|id| book.index[id].came_from = None);
+        }
         for (&tier, tokens) in
             Tier::ALL.iter().zip(outcome.by_tier).filter(|&(_, tokens)| tokens > 0)
         {

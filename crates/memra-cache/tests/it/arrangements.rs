@@ -139,7 +139,7 @@ fn problem<T: std::fmt::Debug>(result: Result<T, Error>) -> PlaneProblem {
 fn a_view_that_does_not_suit_its_plane_is_refused() {
     let layout = dense(&Device::cpu());
     let [mut ours, mut foreign] =
-        let _ = [Device::cpu(), Device::separate_cpu()].map(|device| Root::alloc(&device, 4096).unwrap());
+        [Device::cpu(), Device::separate_cpu()].map(|device| Root::alloc(&device, 4096).unwrap());
     let bind = |view: ViewMut<'_>| State::new(&layout).bind(0, view);
     assert!(matches!(
         problem(bind(foreign.view_mut(DType::F16, &[4, 24]).unwrap())),

@@ -1,5 +1,6 @@
-//! `memra-cache`: replay a trace through the cache, or plan its size.
+//! `memra-cache`: replay a trace through the cache, plan its size, or look into its folder.
 
+mod inspect;
 mod model_config;
 mod plan;
 mod replay;
@@ -19,6 +20,10 @@ enum Command {
     Replay(replay::Options),
     /// Work out the hit ratio for several memory sizes and policies, without moving any bytes.
     Plan(plan::Options),
+    /// Summarise a disk tier's folder.
+    Inspect(inspect::Options),
+    /// Check every record in a disk tier's folder, and fail if any is damaged.
+    Verify(inspect::Options),
 }
 
 fn main() -> ExitCode {
@@ -26,6 +31,8 @@ fn main() -> ExitCode {
     let result = match Command::parse() {
         Command::Replay(options) => replay::run(&options, &mut out),
         Command::Plan(options) => plan::run(&options, &mut out),
+        Command::Inspect(options) => inspect::run(&options, false, &mut out),
+        Command::Verify(options) => inspect::run(&options, true, &mut out),
     };
     match result.and_then(|()| Ok(out.flush()?)) {
         Ok(()) => ExitCode::SUCCESS,

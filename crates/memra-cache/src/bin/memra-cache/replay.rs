@@ -6,12 +6,13 @@ mod planes;
 mod report;
 
 use std::io::Write;
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail, ensure};
-use memra_cache::{Cache, Model};
+use memra_cache::{Cache, Model, RedisStore};
 use memra_core::Device;
 
 use crate::model_config::TokenSize;
@@ -49,6 +50,15 @@ pub(crate) struct Options {
     /// The pinned host tier's budget.
     #[arg(long, value_name = "SIZE", value_parser = size::parse, default_value = "256MiB")]
     host_cache: u64,
+    /// Keep a disk tier in this folder.
+    #[arg(long, value_name = "DIR")]
+    disk: Option<PathBuf>,
+    /// The disk tier's budget.
+    #[arg(long, value_name = "SIZE", value_parser = size::parse, default_value = "4GiB", requires = "disk")]
+    disk_cache: u64,
+    /// Share entries through Valkey or Redis, such as redis://localhost:6379.
+    #[arg(long, value_name = "URL")]
+    remote: Option<String>,
     /// How to choose what to evict.
     #[arg(long, value_enum, default_value_t = Policy::Adaptive)]
     policy: Policy,
@@ -78,10 +88,16 @@ pub(crate) fn run(options: &Options, out: &mut impl Write) -> Result<()> {
 
     let trace_time = Arc::new(AtomicU64::new(0));
     let clock = trace_time.clone();
-    let builder = Cache::builder(&planes.layout)
+    let mut builder = Cache::builder(&planes.layout)
         .host_budget(options.host_cache)
         .eviction(eviction)
         .clock(move || Duration::from_micros(clock.load(Ordering::Relaxed)));
+    if let Some(folder) = &options.disk {
+        builder = builder.disk(folder, options.disk_cache);
+    }
+    if let Some(url) = &options.remote {
+        builder = builder.remote(RedisStore::new(url)?).io_timeout(engine::REMOTE_TIMEOUT);
+    }
     let mut engine = match options.engine {
         EngineKind::Copying => {
             Engine::copying(planes, builder.device_budget(options.device_cache), longest)?
@@ -101,6 +117,7 @@ pub(crate) fn run(options: &Options, out: &mut impl Write) -> Result<()> {
         bar.set_message(format!("{:.1}% hit", percent(hit_tokens, prompt_tokens)));
         bar.inc(1);
     }
+    engine.cache.flush()?;
     bar.finish_and_clear();
 
     let report = Report {

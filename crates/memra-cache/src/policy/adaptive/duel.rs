@@ -11,8 +11,8 @@ const LEARNED: usize = 1;
 const LONG: f64 = 8000.0;
 const SHORT: f64 = 400.0;
 /// In standard deviations of the lead.
-const TO_TAKE_OVER: f64 = 2.0;
-const TO_STAY: f64 = 1.0;
+const TO_TAKE_OVER: f64 = 1.6;
+const TO_STAY: f64 = 0.8;
 const TO_BE_THROWN_OUT: f64 = -2.5;
 
 #[derive(Debug)]

@@ -1,5 +1,7 @@
 //! What an engine does for one request, with its own buffers or with a block pool.
 
+use std::time::Duration;
+
 use anyhow::{Result, ensure};
 use memra_cache::{Arrangement, Builder, Cache, Layout, Pool, Scope, State};
 use memra_core::{DType, Device, Stream};
@@ -13,6 +15,7 @@ use crate::trace::Request;
 
 /// A copying engine's blocks have nothing to do with the cache's pages.
 const BLOCK_TOKENS: usize = 64;
+pub(super) const REMOTE_TIMEOUT: Duration = Duration::from_secs(2);
 
 pub(super) struct Engine {
     pub(super) cache: Cache,
@@ -84,6 +87,7 @@ impl Engine {
         let Self { cache, stream, model, buffers, scattered, .. } = self;
         let (stream, layout) = (&*stream, cache.layout());
 
+        cache.prefetch(scope, &tokens, REMOTE_TIMEOUT)?.wait();
         let mut lease = cache.lookup(scope, &tokens)?;
         let stops = stops(layout, lease.matched_tokens(), tokens.len(), request.grain);
         let (mut table, hit) = match scattered {

@@ -1,0 +1,247 @@
+use std::collections::{BTreeMap, HashMap};
+use std::io::{self, BufReader, Read};
+use std::sync::Arc;
+
+use memra_pinned::Checksum;
+
+use crate::book::{Book, Level, NodeRef};
+use crate::record::{Flaw, Header, Name, PREFIX_BYTES, header_size};
+use crate::shared::{Entry, Hold, Shared};
+use crate::table::NodeId;
+use crate::{Cache, Checkpoint, Result, Scope};
+
+/// An import under way. Dropping it keeps what has been admitted.
+#[derive(Debug)]
+#[must_use = "nothing is read until it is stepped or finished"]
+pub struct Import<R> {
+    shared: Arc<Shared>,
+    input: BufReader<R>,
+    ended: bool,
+    /// Whether the bytes being passed over have been counted as a damaged record.
+    in_damage: bool,
+    known: HashMap<Name, NodeRef>,
+    /// The end of the prompt under way, and of each before it.
+    last: Option<Hold>,
+    prompts: Vec<NodeRef>,
+    /// Host frames that it may still take. Beyond them it would evict its own hotter entries.
+    frames: u64,
+    imported: Imported,
+}
+
+/// What an import found.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Imported {
+    /// Pages and checkpoints admitted.
+    pub entries: u64,
+    /// How many records were passed over, by reason.
+    pub skipped: BTreeMap<Skip, u64>,
+    /// Whether the stream ended before its closing record.
+    pub cut: bool,
+}
+
+/// Why a record was not imported.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[non_exhaustive]
+pub enum Skip {
+    /// It failed a check.
+    Damaged,
+    /// It is for another layout.
+    OtherLayout,
+    /// No model with its name, fingerprint, layout version and rank is loaded.
+    OtherModel,
+    /// The page before it is not in the cache.
+    Orphaned,
+    /// The cache has it already.
+    Present,
+    /// The host tier, or the tenant's share of it, has no room.
+    NoRoom,
+}
+
+impl Cache {
+    /// Starts admitting an [export](Self::export) to the host tier. Load its models first.
+    ///
+    /// Like a disk, the stream is trusted: checks catch faults, not forgery.
+    pub fn import<R: Read>(&self, input: R) -> Import<R> {
+        Import {
+            shared: self.shared.clone(),
+            input: BufReader::new(input),
+            ended: false,
+            in_damage: false,
+            known: HashMap::new(),
+            last: None,
+            prompts: Vec::new(),
+            frames: self.shared.book.lock().frame_counts(Level::Host).0,
+            imported: Imported::default(),
+        }
+    }
+}
+
+impl<R: Read> Import<R> {
+    /// Reads one record, and returns whether there may be more. A newer format is an error.
+    pub fn step(&mut self) -> Result<bool> {
+        self.shared.check_alive()?;
+        if !self.ended {
+            match self.read_record() {
+                Ok(more) => self.ended = !more,
+                Err(Flaw::Damaged) => self.skip(Skip::Damaged),
+                Err(Flaw::Cut) => (self.ended, self.imported.cut) = (true, true),
+                Err(flaw) => return Err(flaw.into()),
+            }
+        }
+        Ok(!self.ended)
+    }
+
+    /// Reads the rest.
+    pub fn finish(mut self) -> Result<Imported> {
+        while self.step()? {}
+        self.end_prompt();
+        // The hottest came first, and should be the last to go.
+        for &last in self.prompts.iter().rev() {
+            let mut book = self.shared.book();
+            book.index.resolve(last).into_iter().for_each(|id| book.touch_end(id));
+        }
+        self.prompts.iter().for_each(|&last| self.shared.spill(last));
+        Ok(self.imported)
+    }
+
+    fn read_record(&mut self) -> Result<bool, Flaw> {
+        let prefix = self.find_prefix()?;
+        let header = Header::read(&prefix, &mut self.input).inspect_err(|flaw| {
+            // Its payload is passed over next, and is not a second fault.
+            if matches!(flaw, Flaw::Damaged) {
+                self.in_damage = true;
+            }
+        });
+        let Some((header, _)) = header? else { return Ok(false) };
+        let entry = match self.admit(&header) {
+            Ok(entry) => entry,
+            Err(reason) => {
+                if io::copy(&mut self.input.by_ref().take(header.payload_bytes), &mut io::sink())?
+                    < header.payload_bytes
+                {
+                    return Err(Flaw::Cut);
+                }
+                self.skip(reason);
+                return Ok(true);
+            }
+        };
+        let (entry, hold, last_batch) = entry;
+        let filled = self.fill(&entry, last_batch, header.checksum);
+        let mut book = self.shared.book();
+        if filled.is_ok() && book.publish(hold.node, header.checksum) {
+            self.imported.entries += 1;
+            self.known.insert(header.name(), entry.node);
+            drop(book);
+            self.last = Some(hold);
+        } else {
+            book.discard(hold.node);
+            drop(book);
+        }
+        filled.map(|()| true)
+    }
+
+    /// Reads up to and including the next record's prefix, passing over whatever is not one.
+    fn find_prefix(&mut self) -> Result<[u8; PREFIX_BYTES], Flaw> {
+        let mut prefix = [0; PREFIX_BYTES];
+        self.input.read_exact(&mut prefix)?;
+        while matches!(header_size(&prefix), Err(Flaw::Damaged)) {
+            if !std::mem::replace(&mut self.in_damage, true) {
+                self.skip(Skip::Damaged);
+            }
+            prefix.rotate_left(1);
+            self.input.read_exact(&mut prefix[PREFIX_BYTES - 1..])?;
+        }
+        self.in_damage = false;
+        Ok(prefix)
+    }
+
+    /// Gives a record its frames, and returns the moves that must run before they are written.
+    fn admit(&mut self, header: &Header) -> Result<(Entry, Hold, u64), Skip> {
+        let (shared, origin) = (self.shared.clone(), &header.origin);
+        if origin.layout != shared.layout_digest {
+            return Err(Skip::OtherLayout);
+        }
+        let generation = shared.models.lock().get(&origin.model.name).cloned();
+        let generation = generation
+            .filter(|loaded| loaded.model == origin.model && !origin.model.fingerprint.is_empty());
+        let owner =
+            Scope::owner_in(generation.ok_or(Skip::OtherModel)?, &origin.tenant, &origin.namespace);
+        let checkpoint = header
+            .fit(&shared.layout, shared.memory.pool().is_some())
+            .map_err(|_| Skip::Damaged)?;
+        let parent = self.known.get(&header.parent).copied();
+        if parent != self.last.as_ref().map(|last| shared.book.lock().index.reference(last.node)) {
+            self.end_prompt();
+        }
+        let name = header.name();
+        let mut book = shared.book();
+        let parent = match parent {
+            _ if header.parent == owner.name => {
+                book.pin_root(&owner).map_err(|_| Skip::OtherModel)?
+            }
+            parent => parent
+                .and_then(|parent| book.index.resolve(parent))
+                .inspect(|&parent| book.pin(parent))
+                .ok_or(Skip::Orphaned)?,
+        };
+        let id = self
+            .append(&mut book, parent, header, name, checkpoint)
+            .inspect_err(|_| book.unpin(parent))?;
+        Ok((Entry::nearest(&book, id), shared.hold(id), book.seal()))
+    }
+
+    fn append(
+        &mut self,
+        book: &mut Book,
+        parent: NodeId,
+        header: &Header,
+        name: Name,
+        checkpoint: Option<Arc<Checkpoint>>,
+    ) -> Result<NodeId, Skip> {
+        let above = &book.index[parent];
+        if above.depth != header.pages_before || above.checkpoint().is_some() {
+            return Err(Skip::Damaged);
+        }
+        if let Some(present) = book.index.child(parent, &header.key()) {
+            self.known.insert(name, book.index.reference(present));
+            return Err(Skip::Present);
+        }
+        let grid = &self.shared.memory.grid;
+        let cost = checkpoint
+            .as_ref()
+            .map_or(grid.page_cost, |checkpoint| grid.cost(checkpoint, header.tokens.len()));
+        let frames = self
+            .frames
+            .checked_sub(cost.frames[Level::Host as usize].into())
+            .ok_or(Skip::NoRoom)?;
+        let special = checkpoint.is_some().then_some((checkpoint, cost));
+        let id = book.admit_to_host(parent, &header.key(), special).map_err(|_| Skip::NoRoom)?;
+        self.frames = frames;
+        Ok(id)
+    }
+
+    fn fill(&mut self, entry: &Entry, last_batch: u64, expected: Checksum) -> Result<(), Flaw> {
+        self.shared.finish_moves(last_batch).map_err(|error| Flaw::Io(io::Error::other(error)))?;
+        let (mut checksum, mut position) = (Checksum::default(), 0);
+        // SAFETY: the frames are pinned, unpublished and ours alone, now that the moves have run.
+        for bytes in unsafe { self.shared.locate(entry).slices() } {
+            self.input.read_exact(bytes)?;
+            checksum += Checksum::of(bytes, position);
+            position += bytes.len() as u64;
+        }
+        if checksum == expected { Ok(()) } else { Err(Flaw::Damaged) }
+    }
+
+    fn end_prompt(&mut self) {
+        if let Some(last) = self.last.take() {
+            let mut book = self.shared.book();
+            book.touch_end(last.node);
+            self.prompts.push(book.index.reference(last.node));
+        }
+    }
+
+    fn skip(&mut self, reason: Skip) {
+        *self.imported.skipped.entry(reason).or_default() += 1;
+    }
+}

@@ -1,0 +1,140 @@
+//! The tiers that outlive the process: a folder on disk, and a store shared between machines.
+//!
+//! Entries are written through, in the background, once they are published. They come back into the
+//! host tier, and go on from there like any host hit.
+
+mod disk;
+mod fetch;
+mod remote;
+mod spill;
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::time::{Duration, Instant};
+
+pub(crate) use disk::{Disk, DiskPlan};
+pub use disk::{DiskReport, inspect_disk, verify_disk};
+pub use fetch::Prefetch;
+use fetch::Workers;
+use parking_lot::Condvar;
+#[cfg(feature = "redis")]
+pub use remote::RedisStore;
+pub(crate) use remote::Remote;
+pub use remote::{SharedStore, StoreError};
+use spill::Spiller;
+pub(crate) use spill::{Chain, warm_leaves};
+
+use crate::book::NodeRef;
+use crate::shared::Shared;
+use crate::{Cache, Result, Tier};
+
+pub(crate) struct Lower {
+    pub(crate) disk: Option<(Arc<Disk>, Workers)>,
+    remote: Option<(Arc<Remote>, Workers)>,
+    spillers: Vec<Spiller>,
+    /// How long a restore waits for any one entry.
+    patience: Duration,
+    /// Signalled, with the book's lock, when an entry stops being fetched.
+    arrivals: Condvar,
+    /// Lets a fetch notice that what it found may have been purged since.
+    purges: AtomicU64,
+}
+
+impl Lower {
+    pub(crate) fn start(
+        disk: Option<Disk>,
+        remote: Option<Remote>,
+        patience: Duration,
+    ) -> Result<Self> {
+        let (disk, remote) = (disk.map(Arc::new), remote.map(Arc::new));
+        let spillers = disk.iter().map(|disk| Spiller::start(Tier::Disk, disk.clone()));
+        let spillers = spillers
+            .chain(remote.iter().map(|remote| Spiller::start(Tier::Remote, remote.clone())));
+        Ok(Self {
+            spillers: spillers.collect::<Result<_>>()?,
+            disk: disk
+                .map(|disk| Workers::start("memra-disk").map(|workers| (disk, workers)))
+                .transpose()?,
+            remote: remote
+                .map(|remote| Workers::start("memra-remote").map(|workers| (remote, workers)))
+                .transpose()?,
+            patience,
+            arrivals: Condvar::new(),
+            purges: AtomicU64::new(0),
+        })
+    }
+
+    pub(crate) fn exists(&self) -> bool {
+        !self.spillers.is_empty()
+    }
+}
+
+/// What a [`flush`](Cache::flush) achieved.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Flushed {
+    unwritten: u64,
+}
+
+impl Flushed {
+    /// How many prompts a tier could not take whole: it failed, or they are larger than its budget.
+    pub fn unwritten_prompts(&self) -> u64 {
+        self.unwritten
+    }
+}
+
+impl Cache {
+    /// Writes every resident entry that the disk and shared tiers lack, and syncs the disk.
+    ///
+    /// It blocks, and unlike the writes that follow each store it never gives up for being behind.
+    /// The most recently used entries go last, so they are what a smaller disk keeps.
+    pub fn flush(&self) -> Result<Flushed> {
+        self.settle()?;
+        let (shared, lower) = (&self.shared, &self.shared.lower);
+        let leaves = warm_leaves(&shared.book.lock());
+        let mut unwritten = 0;
+        for spiller in &lower.spillers {
+            leaves.iter().rev().for_each(|&leaf| spiller.queue(shared, leaf));
+            unwritten += spiller.drain();
+        }
+        if let Some((disk, _)) = &lower.disk
+            && let Err(error) = disk.sync()
+        {
+            shared.count_error(Tier::Disk, &error);
+            unwritten = leaves.len() as u64;
+        }
+        Ok(Flushed { unwritten })
+    }
+}
+
+impl Shared {
+    /// Starts writing the entries up to `last`, unless the writers are too far behind.
+    pub(crate) fn spill(&self, last: NodeRef) {
+        for spiller in self.lower.spillers.iter().filter(|spiller| !spiller.try_queue(self, last)) {
+            self.count_error(spiller.tier, &"its writer is too far behind");
+        }
+    }
+
+    pub(crate) fn finish_spills(&self) {
+        self.lower.spillers.iter().for_each(|spiller| _ = spiller.drain());
+    }
+
+    /// Call between two purges of memory: the first stops writes, and the second drops fetches.
+    pub(crate) fn purge_lower(&self, tenant: &str) -> Result<()> {
+        let disk = self.lower.disk.as_ref().map_or(Ok(()), |(disk, _)| disk.purge(tenant));
+        let deadline = after(self.lower.patience);
+        let remote =
+            self.lower.remote.as_ref().map_or(Ok(()), |(remote, _)| remote.purge(tenant, deadline));
+        self.lower.purges.fetch_add(1, Ordering::SeqCst);
+        disk.and(remote.map_err(Into::into))
+    }
+
+    pub(crate) fn count_error(&self, tier: Tier, cause: &dyn std::fmt::Display) {
+        tracing::warn!(%tier, %cause, "a read or write failed");
+        self.book.lock().stats.tier_mut(tier).errors += 1;
+    }
+}
+
+/// The instant `duration` from now, or a year from now if that is sooner.
+fn after(duration: Duration) -> Instant {
+    Instant::now() + duration.min(Duration::from_secs(365 * 24 * 3600))
+}

@@ -1,0 +1,216 @@
+//! A store's files.
+
+use std::fs::{self, DirBuilder, File, OpenOptions, TryLockError};
+use std::io::{self, Read, Write};
+use std::os::unix::fs::{DirBuilderExt, FileExt, OpenOptionsExt};
+use std::path::{Path, PathBuf};
+use std::time::{Duration, Instant};
+
+use sha2::{Digest, Sha256};
+
+use crate::record::{FORMAT, Name, hex};
+use crate::{Error, Result};
+
+/// The alignment that direct I/O needs on common disks, and the unit that space is charged in.
+pub(super) const BLOCK: usize = 4096;
+/// Smaller transfers go through the page cache, which spares them a wait for the disk.
+const LEAST_DIRECT: usize = 64 << 10;
+/// A process that is still exiting may hold the folder for a moment.
+const LOCK_PATIENCE: Duration = Duration::from_secs(1);
+const MANIFEST: &str = "memra-store";
+
+/// Sole ownership of a store.
+pub(super) struct Folder {
+    /// The folder itself, locked. The system unlocks it however the process ends.
+    handle: File,
+    pub(super) files: Files,
+}
+
+/// Where a store's files are. Names are hashes, so no caller's text is ever in a path.
+#[derive(Clone)]
+pub(super) struct Files {
+    records: PathBuf,
+    incoming: PathBuf,
+}
+
+/// A record being written. It is removed on drop unless it was committed.
+pub(super) struct Incoming {
+    file: File,
+    written: u64,
+    path: PathBuf,
+    destination: PathBuf,
+}
+
+impl Folder {
+    pub(super) fn open(path: &Path, layout: &[u8; 32]) -> Result<Self> {
+        let failed = |action: &str| Error::io(format!("{action} {}", path.display()));
+        let private = |path: &Path| DirBuilder::new().recursive(true).mode(0o700).create(path);
+        private(path).map_err(failed("create"))?;
+        let (handle, start) = (File::open(path).map_err(failed("open"))?, Instant::now());
+        loop {
+            match handle.try_lock() {
+                Ok(()) => break,
+                Err(TryLockError::Error(error)) => return Err(failed("lock")(error)),
+                Err(_) if start.elapsed() > LOCK_PATIENCE => {
+                    return Err(Error::FolderInUse(path.to_owned()));
+                }
+                Err(_) => std::thread::sleep(Duration::from_millis(10)),
+            }
+        }
+        let files = Files::of(path);
+        // From here on a failure to write is let pass: it shows, and is counted, at the first record.
+        match read_manifest(path)? {
+            Some(theirs) if theirs == hex(layout) => {}
+            Some(_) => return Err(Error::OtherLayout(path.to_owned())),
+            None => {
+                _ = create(&path.join(MANIFEST))
+                    .and_then(|mut file| file.write_all(manifest(FORMAT, &hex(layout)).as_bytes()))
+            }
+        }
+        let _ = [&files.records, &files.incoming].map(|folder| private(folder));
+        names_in(&files.incoming)?
+            .iter()
+            .for_each(|name| _ = fs::remove_file(files.incoming.join(hex(name))));
+        Ok(Self { handle, files })
+    }
+
+    pub(super) fn commit(&self, incoming: Incoming) -> Result<()> {
+        fs::rename(&incoming.path, &incoming.destination)
+            .map_err(Error::io("put a record in place"))
+    }
+
+    pub(super) fn remove(&self, name: &Name) -> Result<()> {
+        match fs::remove_file(self.files.path(name)) {
+            Err(error) if error.kind() != io::ErrorKind::NotFound => {
+                Err(Error::io("remove a record")(error))
+            }
+            _ => Ok(()),
+        }
+    }
+
+    /// One call for the whole file system costs far less than one for each record.
+    pub(super) fn sync(&self) -> Result<()> {
+        rustix::fs::syncfs(&self.handle).map_err(|error| Error::io("sync the disk")(error.into()))
+    }
+
+    pub(super) fn unlock(&self) {
+        let _ = self.handle.unlock();
+    }
+}
+
+impl Files {
+    pub(super) fn of(path: &Path) -> Self {
+        Self { records: path.join("records"), incoming: path.join("incoming") }
+    }
+
+    pub(super) fn names(&self) -> Result<Vec<Name>> {
+        names_in(&self.records)
+    }
+
+    pub(super) fn path(&self, name: &Name) -> PathBuf {
+        self.records.join(hex(name))
+    }
+
+    pub(super) fn open(&self, name: &Name) -> io::Result<File> {
+        File::open(self.path(name))
+    }
+
+    pub(super) fn create(&self, name: &Name) -> Result<Incoming> {
+        let path = self.incoming.join(hex(name));
+        let file = create(&path).map_err(Error::io("create a record"))?;
+        Ok(Incoming { file, written: 0, path, destination: self.path(name) })
+    }
+}
+
+impl Incoming {
+    pub(super) fn append(&mut self, bytes: &[u8]) -> Result<()> {
+        let written =
+            in_parts(&self.file, self.written, bytes.as_ptr(), bytes.len(), |part, at| {
+                self.file.write_all_at(&bytes[part], at)
+            });
+        self.written += bytes.len() as u64;
+        written.map_err(Error::io("write a record"))
+    }
+}
+
+impl Drop for Incoming {
+    fn drop(&mut self) {
+        let _ = fs::remove_file(&self.path);
+    }
+}
+
+/// Fills `memory` from `file`, starting at `offset`.
+pub(super) fn read_at(file: &File, mut offset: u64, memory: &mut [&mut [u8]]) -> io::Result<()> {
+    for bytes in memory {
+        in_parts(file, offset, bytes.as_ptr(), bytes.len(), |part, at| {
+            file.read_exact_at(&mut bytes[part], at)
+        })?;
+        offset += bytes.len() as u64;
+    }
+    Ok(())
+}
+
+/// Moves the whole blocks directly where the memory, the offset and the file system allow it, and
+/// the rest through the page cache.
+fn in_parts(
+    file: &File,
+    offset: u64,
+    memory: *const u8,
+    len: usize,
+    mut transfer: impl FnMut(std::ops::Range<usize>, u64) -> io::Result<()>,
+) -> io::Result<()> {
+    use rustix::fs::{OFlags, fcntl_setfl};
+    let (mut done, blocks) = (0, len - len % BLOCK);
+    if blocks >= LEAST_DIRECT
+        && (memory.addr() | offset as usize).is_multiple_of(BLOCK)
+        && fcntl_setfl(file, OFlags::DIRECT).is_ok()
+    {
+        done = if transfer(0..blocks, offset).is_ok() { blocks } else { 0 };
+        fcntl_setfl(file, OFlags::empty())?;
+    }
+    transfer(done..len, offset + done as u64)
+}
+
+fn create(path: &Path) -> io::Result<File> {
+    OpenOptions::new().write(true).create(true).truncate(true).mode(0o600).open(path)
+}
+
+/// Files with other names are not ours, and are left alone.
+fn names_in(folder: &Path) -> Result<Vec<Name>> {
+    let parse = |entry: fs::DirEntry| {
+        let (text, mut name) = (entry.file_name().into_string().ok()?, Name::default());
+        for (byte, digits) in name.iter_mut().zip(text.as_bytes().chunks(2)) {
+            *byte = u8::from_str_radix(str::from_utf8(digits).ok()?, 16).ok()?;
+        }
+        (hex(&name) == text && entry.file_type().ok()?.is_file()).then_some(name)
+    };
+    match fs::read_dir(folder) {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(Vec::new()),
+        entries => entries
+            .and_then(|entries| entries.filter_map(|entry| entry.map(parse).transpose()).collect())
+            .map_err(Error::io(format!("list {}", folder.display()))),
+    }
+}
+
+fn manifest(format: u32, layout: &str) -> String {
+    let fields = format!("memra store\nformat {format}\nlayout {layout}\n");
+    format!("{fields}check {}\n", hex(&Sha256::digest(&fields)))
+}
+
+/// The layout's digest in hexadecimal, or `None` if the manifest is missing or damaged.
+pub(super) fn read_manifest(folder: &Path) -> Result<Option<String>> {
+    let mut text = String::new();
+    let _ = File::open(folder.join(MANIFEST))
+        .and_then(|file| file.take(4096).read_to_string(&mut text));
+    let field = |name: &str| text.lines().find_map(|line| line.strip_prefix(name));
+    match (field("format ").and_then(|format| format.parse().ok()), field("layout ")) {
+        (Some(format), Some(layout)) if text.starts_with(&manifest(format, layout)) => {
+            if format > FORMAT {
+                Err(Error::NewerFormat(format))
+            } else {
+                Ok(Some(layout.to_owned()))
+            }
+        }
+        _ => Ok(None),
+    }
+}

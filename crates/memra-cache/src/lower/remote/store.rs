@@ -1,0 +1,32 @@
+use std::time::Instant;
+
+/// A key-value store that several machines share.
+///
+/// The cache calls it from several threads at once, none of them the engine's. Keys are short and
+/// ASCII, and values are at most 16 MiB and mostly 512 KiB. A store may lose any value at any time.
+/// It should give up by `deadline`, and mend its own connections: after an error, the cache counts
+/// a miss and simply calls again later.
+///
+/// The store is trusted. Checksums catch its faults, not its lies, and it can read the prompts.
+pub trait SharedStore: Send + Sync + 'static {
+    /// The value of each key, in order. Reading a value should renew its life.
+    fn get(&self, keys: &[&str], deadline: Instant) -> Result<Vec<Option<Vec<u8>>>, StoreError>;
+
+    /// Sets each key, replacing any value that it has.
+    fn put(&self, values: &[(&str, &[u8])], deadline: Instant) -> Result<(), StoreError>;
+
+    /// Whether each key has a value, in order. This too should renew its life.
+    fn touch(&self, keys: &[&str], deadline: Instant) -> Result<Vec<bool>, StoreError>;
+}
+
+/// Why a [`SharedStore`] could not answer.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("the shared store failed: {0}")]
+pub struct StoreError(String);
+
+impl StoreError {
+    /// The message is logged, so it must hold no secret.
+    pub fn new(message: impl Into<String>) -> Self {
+        Self(message.into())
+    }
+}

@@ -1,0 +1,156 @@
+//! Writing published entries to a lower tier, on a thread of its own.
+
+use std::cmp::Reverse;
+use std::sync::{Arc, Weak};
+use std::thread;
+
+use crossbeam_channel::{Sender, bounded};
+
+use crate::book::{Book, Level, NodeRef, Role, Status};
+use crate::read::Reader;
+use crate::record::{Header, Name, Origin};
+use crate::scope::Owner;
+use crate::shared::{Entry, Shared};
+use crate::{Error, Result, Tier};
+
+/// Prompts waiting to be written. They hold no memory: one that is evicted meanwhile is skipped.
+const BACKLOG: usize = 4096;
+
+/// A tier that can be written to.
+pub(super) trait Sink: Send + Sync + 'static {
+    /// Writes what it lacks of `chain`, and returns whether it now has all that is still resident.
+    fn write(&self, shared: &Shared, chain: &mut Chain, readers: &mut [Reader]) -> Result<bool>;
+}
+
+pub(super) struct Spiller {
+    pub(super) tier: Tier,
+    messages: Sender<Message>,
+}
+
+enum Message {
+    Write(Weak<Shared>, NodeRef),
+    /// Answers with how many prompts were not written since the last time.
+    Report(Sender<u64>),
+}
+
+impl Spiller {
+    /// The thread ends when the spiller is dropped.
+    pub(super) fn start(tier: Tier, sink: Arc<impl Sink>) -> Result<Self> {
+        let (messages, inbox) = bounded(BACKLOG);
+        let serve = move || {
+            let (mut readers, mut unwritten) = ([(); 4].map(|()| Reader::default()), 0);
+            for message in inbox {
+                match message {
+                    Message::Report(reply) => _ = reply.send(std::mem::take(&mut unwritten)),
+                    Message::Write(shared, last) => {
+                        let Some(shared) = shared.upgrade() else { continue };
+                        let written = Chain::to(&shared, last).map_or(Ok(true), |mut chain| {
+                            sink.write(&shared, &mut chain, &mut readers)
+                        });
+                        unwritten += u64::from(
+                            !written
+                                .inspect_err(|error| shared.count_error(tier, error))
+                                .unwrap_or(false),
+                        );
+                    }
+                }
+            }
+        };
+        thread::Builder::new()
+            .name(format!("memra-{tier}-out"))
+            .spawn(serve)
+            .map_err(Error::io("start a thread"))?;
+        Ok(Self { tier, messages })
+    }
+
+    pub(super) fn try_queue(&self, shared: &Shared, last: NodeRef) -> bool {
+        self.messages.try_send(Message::Write(shared.this.clone(), last)).is_ok()
+    }
+
+    pub(super) fn queue(&self, shared: &Shared, last: NodeRef) {
+        let _ = self.messages.send(Message::Write(shared.this.clone(), last));
+    }
+
+    pub(super) fn drain(&self) -> u64 {
+        let (reply, answer) = bounded(1);
+        let _ = self.messages.send(Message::Report(reply));
+        answer.recv().unwrap_or(1)
+    }
+}
+
+/// The published entries from a root to one node, described and not held.
+#[derive(Debug)]
+pub(crate) struct Chain {
+    pub(crate) owner: Arc<Owner>,
+    pub(crate) links: Vec<(NodeRef, Header)>,
+}
+
+impl Chain {
+    /// `None` if `last` has gone.
+    pub(crate) fn to(shared: &Shared, last: NodeRef) -> Option<Self> {
+        Self::below(shared, last, |_| false).map(|(chain, _)| chain)
+    }
+
+    /// Only the entries after the last that is `known`, which is returned too.
+    pub(crate) fn below(
+        shared: &Shared,
+        last: NodeRef,
+        known: impl Fn(&NodeRef) -> bool,
+    ) -> Option<(Self, Option<NodeRef>)> {
+        let book = shared.book.lock();
+        let (index, last) = (&book.index, book.index.resolve(last)?);
+        let owner = index[index.ancestors(last).last()?].owner()?.clone();
+        let (origin, path) = (Origin::of(&owner), index.path(last));
+        let first = path.iter().rposition(|&id| known(&index.reference(id)));
+        let published = path[first.map_or(0, |known| known + 1)..]
+            .iter()
+            .take_while(|&&id| index[id].status == Status::Ready);
+        let links = published
+            .map(|&id| (index.reference(id), Header::of(&book, id, &origin, &shared.layout)))
+            .collect();
+        Some((Self { owner, links }, first.map(|known| index.reference(path[known]))))
+    }
+
+    /// Names the links from number `first` on, whose parent is `parent`, and returns the names.
+    pub(crate) fn name_from(&mut self, first: usize, mut parent: Name) -> Vec<Name> {
+        let name = |(_, header): &mut (NodeRef, Header)| {
+            header.parent = parent;
+            parent = header.name();
+            parent
+        };
+        self.links[first..].iter_mut().map(name).collect()
+    }
+}
+
+impl Reader {
+    /// Holds an entry while giving `sink` its bytes. Returns whether it was still there, and right.
+    pub(crate) fn read_node(
+        &mut self,
+        shared: &Shared,
+        node: NodeRef,
+        sink: impl FnMut(&[u8]) -> Result<()>,
+    ) -> Result<bool> {
+        let mut book = shared.book.lock();
+        let Some(id) = book.index.resolve(node) else { return Ok(false) };
+        book.pin(id);
+        let entry = Entry::at(
+            &book,
+            id,
+            if book.index[id].is_in(Level::Host) { Level::Host } else { Level::Device },
+        );
+        drop(book);
+        let _hold = shared.hold(id);
+        self.read(shared, &entry, sink)
+    }
+}
+
+/// The end of every cached prompt, the most recently used first.
+pub(crate) fn warm_leaves(book: &Book) -> Vec<NodeRef> {
+    let index = &book.index;
+    let is_entry =
+        |id| index[id].is_live() && matches!(index[id].role, Role::Page | Role::Checkpoint);
+    let mut leaves: Vec<_> =
+        index.ids().filter(|&id| is_entry(id) && index.children(id).next().is_none()).collect();
+    leaves.sort_by_key(|&id| Reverse(book.recency(id)));
+    leaves.into_iter().map(|id| index.reference(id)).collect()
+}
