@@ -88,7 +88,8 @@ impl Disk {
     /// Changes the catalog, then removes the files that it has let go of.
     fn change<T>(&self, change: impl FnOnce(&mut Catalog) -> T) -> (T, Result<()>) {
         let folder = self.folder.lock();
-        (change(&mut self.catalog.lock()), self.sweep(&folder))
+        let changed = change(&mut self.catalog.lock());
+        (changed, self.sweep(&folder))
     }
 
     fn sweep(&self, folder: &Folder) -> Result<()> {
