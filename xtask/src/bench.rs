@@ -12,7 +12,8 @@ use crate::{cargo, workspace_root};
 pub(crate) struct Options {
     /// Only benchmarks whose names start with one of these.
     names: Vec<String>,
-    /// Which programs to build: the workspace's own, or those that link a Rust peer.
+    /// Which programs to build: the workspace's own, those that link a Rust peer, or the example
+    /// engine's, which needs the CUDA toolkit.
     #[arg(long, value_enum, value_delimiter = ',', default_value = "workspace")]
     suite: Vec<Suite>,
     /// Print one JSON object a figure instead of a table.
@@ -30,13 +31,16 @@ pub(crate) struct Options {
 enum Suite {
     Workspace,
     Peers,
+    Chat,
 }
 
 impl Suite {
-    fn manifest(self) -> &'static str {
+    /// The arguments that make cargo select the suite's programs.
+    fn selection(self) -> &'static [&'static str] {
         match self {
-            Self::Workspace => "benches/suite/Cargo.toml",
-            Self::Peers => "benches/peers/Cargo.toml",
+            Self::Workspace => &["--manifest-path", "benches/suite/Cargo.toml"],
+            Self::Peers => &["--manifest-path", "benches/peers/Cargo.toml"],
+            Self::Chat => &["--manifest-path", "examples/chat/Cargo.toml", "--bin", "chat-bench"],
         }
     }
 }
@@ -55,7 +59,7 @@ pub(crate) fn run(options: &Options) -> Result<()> {
         quoted(&options.names)
     );
     for suite in &options.suite {
-        let build = ["build", "--release", "--all-features", "--manifest-path", suite.manifest()];
+        let build = [&["build", "--release", "--all-features"], suite.selection()].concat();
         for built in cargo::build(&build)? {
             bundle.add_executable(&built.path, &built.name)?;
             writeln!(script, r#""$here/{}"{flags} "$@""#, built.name)?;

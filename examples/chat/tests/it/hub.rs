@@ -1,0 +1,61 @@
+use std::io::{BufRead, BufReader, Write};
+use std::net::TcpListener;
+use std::sync::{Arc, Mutex};
+use std::{fs, thread};
+
+use serde_json::json;
+
+use crate::cli::{chat, failure, replies};
+use crate::model::Model;
+
+#[derive(Clone, Copy, PartialEq)]
+enum Hub {
+    Silent,
+    CutsWeightsShort,
+    Working,
+}
+
+/// Serves a tiny model as the hub would, and gives the address.
+fn serve(hub: Arc<Mutex<Hub>>, folder: &std::path::Path) -> String {
+    let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+    let (address, folder) = (listener.local_addr().unwrap(), folder.to_owned());
+    thread::spawn(move || {
+        for mut socket in listener.incoming().map(Result::unwrap) {
+            let lines = BufReader::new(&socket).lines().map(Result::unwrap);
+            let request: Vec<_> = lines.take_while(|line| !line.is_empty()).collect();
+            let path = request[0].split(' ').nth(1).unwrap();
+            let file = path.strip_prefix("/test/tiny/resolve/main/").unwrap();
+            let (status, body) =
+                fs::read(folder.join(file)).map_or((404, vec![]), |body| (200, body));
+            let sent = match *hub.lock().unwrap() {
+                Hub::Silent => continue,
+                Hub::CutsWeightsShort if file.ends_with(".safetensors") => body.len() / 2,
+                _ => body.len(),
+            };
+            let length = body.len();
+            write!(socket, "HTTP/1.1 {status} X\r\nContent-Length: {length}\r\n").unwrap();
+            socket.write_all(&[b"Connection: close\r\n\r\n", &body[..sent]].concat()).unwrap();
+        }
+    });
+    format!("http://{address}")
+}
+
+#[test]
+fn a_model_is_downloaded_whole_and_once() {
+    let [served, caches] = [(); 2].map(|()| tempfile::tempdir().unwrap());
+    Model::seeded(1).write(served.path());
+    let hub = Arc::new(Mutex::new(Hub::Silent));
+    let mut command = chat(&["--model", "test/tiny", "--prompt", "w7 w8", "--max-tokens", "2"]);
+    command.env_clear().env("XDG_CACHE_HOME", caches.path());
+    command.env("HF_ENDPOINT", serve(hub.clone(), served.path()));
+    command.envs(std::env::var_os("LD_LIBRARY_PATH").map(|path| ("LD_LIBRARY_PATH", path)));
+
+    for broken in [Hub::Silent, Hub::CutsWeightsShort] {
+        *hub.lock().unwrap() = broken;
+        assert!(failure(&mut command).contains("If this host is offline, pass --model DIR"));
+    }
+    for afterwards in [Hub::Working, Hub::Silent] {
+        *hub.lock().unwrap() = afterwards;
+        assert_eq!(replies(&mut command)[0]["prompt_ids"], json!([1, 7, 8]));
+    }
+}
