@@ -22,6 +22,9 @@ pub(crate) struct Options {
     /// A CSV file of the GPU samplers' times to compare with.
     #[arg(long, value_name = "FILE")]
     peers: Option<PathBuf>,
+    /// Mooncake's conversation trace, for the benchmarks that play it.
+    #[arg(long, value_name = "FILE")]
+    trace: Option<PathBuf>,
     /// Write the executables and a `run` script here instead of running them.
     #[arg(long, value_name = "DIR")]
     bundle: Option<PathBuf>,
@@ -49,9 +52,11 @@ pub(crate) fn run(options: &Options) -> Result<()> {
     let scratch = workspace_root().join("target/bench");
     let mut bundle = Bundle::new(options.bundle.as_ref().unwrap_or(&scratch))?;
     let mut flags = String::from(if options.json { " --json" } else { "" });
-    if let Some(peers) = &options.peers {
-        bundle.add_file(peers, "peers.csv").context("--peers")?;
-        flags.push_str(r#" --peers "$here/peers.csv""#);
+    for (name, path) in [("peers", &options.peers), ("trace", &options.trace)] {
+        if let Some(path) = path {
+            bundle.add_file(path, name).with_context(|| format!("--{name}"))?;
+            write!(flags, r#" --{name} "$here/{name}""#)?;
+        }
     }
     let mut script = format!(
         "#!/bin/sh\n# Runs Memra's benchmarks. Usage: run [--json] [NAME...]\nset -e\n\

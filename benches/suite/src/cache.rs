@@ -3,6 +3,7 @@
 mod compute;
 mod engine;
 mod lookups;
+mod lower;
 mod transfers;
 
 use crate::harness::Bench;
@@ -14,6 +15,10 @@ pub(crate) fn run(bench: &Bench) {
     bench.on_gpu("restore-device", transfers::restore_from_device);
     bench.on_gpu("restore-hybrid", transfers::restore_hybrid);
     bench.on_gpu("compute-beside-restore", |gpu| compute::beside_restore(bench, gpu));
+    bench.on_cpu("spill-disk", lower::spill_disk);
+    bench.on_cpu("restore-disk", lower::restore_disk);
+    bench.on_cpu("restore-remote", lower::restore_remote);
+    bench.on_cpu("reopen-growth", lower::reopen_growth);
     bench.on_cpu("lookup-growth", lookups::growth);
     bench.on_gpu("lookup-during-transfers", lookups::during_transfers);
 }

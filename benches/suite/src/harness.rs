@@ -21,6 +21,9 @@ pub(crate) struct Bench {
     /// A CSV file of the GPU samplers' times to compare with.
     #[arg(long, value_name = "FILE")]
     pub(crate) peers: Option<PathBuf>,
+    /// Mooncake's conversation trace, for the benchmarks that play it.
+    #[arg(long, value_name = "FILE")]
+    pub(crate) trace: Option<PathBuf>,
     #[arg(skip)]
     gpu: OnceCell<memra_core::Result<Device>>,
     #[arg(skip)]

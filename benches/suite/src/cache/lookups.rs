@@ -13,7 +13,7 @@ use crate::harness::{Figure, median, medians, seconds};
 const TOKENS: usize = 32 << 10;
 
 /// Prompts with different numbers share nothing.
-fn number_prompt(prompt: &mut [u32], number: u32) {
+pub(super) fn number_prompt(prompt: &mut [u32], number: u32) {
     prompt.iter_mut().zip(0..).for_each(|(token, position)| {
         *token = number.wrapping_mul(0x9e37_79b1).wrapping_add(position)
     });

@@ -13,6 +13,7 @@ use crate::book::{Key, Level, Prompt, Status};
 use crate::policy::Occasion;
 use crate::record::{Flaw, Header, Name};
 use crate::shared::{Entry, Hold, Shared};
+use crate::table::NodeId;
 use crate::{Cache, Checkpoint, Error, Result, Scope, Tier};
 
 const THREADS: usize = 4;
@@ -52,7 +53,9 @@ pub(super) struct Wanted {
 pub(super) struct Arrival {
     pub(super) name: Name,
     pub(super) entry: Entry,
-    hold: Hold,
+    shared: Arc<Shared>,
+    /// Pinned until the arrival is dropped.
+    id: NodeId,
     /// The moves that must run before the frames are written.
     last_batch: u64,
     checksum: Option<Checksum>,
@@ -112,7 +115,7 @@ impl Shared {
         let (disk, workers) = self.lower.disk.as_ref()?;
         let arrivals =
             self.expect(prompt, disk.find(self, prompt, self.resident_tokens(prompt))?, waiter);
-        let last = arrivals.last()?.hold.node;
+        let last = arrivals.last()?.id;
         self.book.lock().pin(last);
         for arrival in arrivals {
             let disk = disk.clone();
@@ -185,7 +188,8 @@ impl Shared {
         let arrival = |(name, id, entry)| Arrival {
             name,
             entry,
-            hold: self.hold(id),
+            shared: self.this.upgrade().expect("the caller has a handle"),
+            id,
             last_batch,
             checksum: None,
             _prefetch: waiter.cloned(),
@@ -226,7 +230,7 @@ impl Shared {
 
 impl Arrival {
     pub(super) fn bytes(&self) -> u64 {
-        self.hold.shared.shape(self.entry.checkpoint.as_deref()).bytes
+        self.shared.shape(self.entry.checkpoint.as_deref()).bytes
     }
 
     /// Returns the header's checksum, if it is this entry's header.
@@ -246,7 +250,7 @@ impl Arrival {
         mut self,
         read: impl FnOnce(&Shared, &Self, &mut [&mut [u8]]) -> Result<Checksum>,
     ) {
-        let shared = self.hold.shared.clone();
+        let shared = self.shared.clone();
         if shared.book.lock().index.resolve(self.entry.node).is_none() {
             return;
         }
@@ -260,12 +264,13 @@ impl Arrival {
 
 impl Drop for Arrival {
     fn drop(&mut self) {
-        let shared = &self.hold.shared;
+        let shared = &self.shared;
         let mut book = shared.book.lock();
         match self.checksum {
-            Some(checksum) => _ = book.publish(self.hold.node, checksum),
-            None => book.discard(self.hold.node),
+            Some(checksum) => _ = book.publish(self.id, checksum),
+            None => book.discard(self.id),
         }
+        book.unpin(self.id);
         shared.lower.arrivals.notify_all();
     }
 }

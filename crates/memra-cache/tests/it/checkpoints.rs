@@ -139,7 +139,7 @@ fn hits_and_checkpoints_keep_to_the_alignment() {
         let layout = layout(&Device::cpu()).with_alignment(6).unwrap();
         let ((cache, scope), mut engine) = (open(sized(&layout, 64, 0)), Engine::new(&layout));
         let checkpoints =
-            let _ = [7, 12, 20].map(|len| engine.store(&cache, &scope, &text(1, len)).has_checkpoint());
+            [7, 12, 20].map(|len| engine.store(&cache, &scope, &text(1, len)).has_checkpoint());
         assert_eq!(checkpoints, [false, layout.needs_checkpoint(), false]);
         assert_eq!([11, 17, 30].map(|len| engine.hit(&cache, &scope, &text(1, len))), hits);
     }

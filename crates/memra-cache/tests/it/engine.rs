@@ -6,11 +6,11 @@ use memra_cache::{Builder, Cache, Layout, Model, Plane, Restored, Scope, State, 
 use memra_core::{DType, Device, Stream};
 use memra_tensor::Root;
 
-pub const PAGE: usize = 4;
+pub(crate) const PAGE: usize = 4;
 const MOST_TOKENS: usize = 256;
 
 /// Two planes, 256 bytes a page.
-pub fn dense(device: &Device) -> Layout {
+pub(crate) fn dense(device: &Device) -> Layout {
     Layout::new(
         PAGE,
         [
@@ -22,41 +22,41 @@ pub fn dense(device: &Device) -> Layout {
 }
 
 /// [`dense`], with a state plane of 1,000 bytes.
-pub fn hybrid(device: &Device) -> Layout {
+pub(crate) fn hybrid(device: &Device) -> Layout {
     dense(device).with_planes([Plane::state("ssm", device, DType::F32).layer(2)]).unwrap()
 }
 
 /// `len` tokens that share nothing with those of another `name`.
-pub fn text(name: u32, len: usize) -> Vec<u32> {
+pub(crate) fn text(name: u32, len: usize) -> Vec<u32> {
     (0..len as u32).map(|position| name * 1000 + position).collect()
 }
 
 /// The same tokens with one more, so that all of them can hit.
-pub fn and_next(tokens: &[u32]) -> Vec<u32> {
+pub(crate) fn and_next(tokens: &[u32]) -> Vec<u32> {
     [tokens, &[u32::MAX]].concat()
 }
 
 /// A cache with room for so many pages in each tier.
-pub fn sized(layout: &Layout, device_pages: u64, host_pages: u64) -> Builder {
+pub(crate) fn sized(layout: &Layout, device_pages: u64, host_pages: u64) -> Builder {
     Cache::builder(layout)
         .device_budget(device_pages * layout.page_bytes())
         .host_budget(host_pages * layout.page_bytes())
 }
 
-pub fn open(builder: Builder) -> (Cache, Scope) {
+pub(crate) fn open(builder: Builder) -> (Cache, Scope) {
     let cache = builder.build().unwrap();
     let scope = cache.load_model(Model::new("model").fingerprint("weights")).unwrap();
     (cache, scope)
 }
 
 /// Tokens of a hit on all of `tokens`, by tier.
-pub fn cached(cache: &Cache, scope: &Scope, tokens: &[u32]) -> (usize, usize) {
+pub(crate) fn cached(cache: &Cache, scope: &Scope, tokens: &[u32]) -> (usize, usize) {
     let probe = cache.probe(scope, &and_next(tokens)).unwrap();
     (probe.tokens_in(Tier::Device), probe.tokens_in(Tier::Host))
 }
 
 /// Nothing is leased or lost.
-pub fn assert_idle(cache: &Cache) {
+pub(crate) fn assert_idle(cache: &Cache) {
     cache.settle().unwrap();
     let stats = cache.stats();
     assert_eq!(
@@ -65,7 +65,7 @@ pub fn assert_idle(cache: &Cache) {
     );
 }
 
-pub fn bytes_from(seed: impl Hash, len: usize) -> Vec<u8> {
+pub(crate) fn bytes_from(seed: impl Hash, len: usize) -> Vec<u8> {
     let (mut hasher, mut bytes) = (DefaultHasher::new(), vec![0; len]);
     seed.hash(&mut hasher);
     fastrand::Rng::with_seed(hasher.finish()).fill(&mut bytes);
@@ -73,14 +73,14 @@ pub fn bytes_from(seed: impl Hash, len: usize) -> Vec<u8> {
 }
 
 /// One request's contiguous memory.
-pub struct Engine {
-    pub layout: Layout,
-    pub streams: Vec<Stream>,
-    pub roots: Vec<Root>,
+pub(crate) struct Engine {
+    pub(crate) layout: Layout,
+    pub(crate) streams: Vec<Stream>,
+    pub(crate) roots: Vec<Root>,
     /// By plane, for those with no rows. `None` leaves it unbound.
-    pub sizes: Vec<Option<usize>>,
+    pub(crate) sizes: Vec<Option<usize>>,
     /// Stands for the weights, the tenant and all else that state depends on.
-    pub salt: u64,
+    pub(crate) salt: u64,
 }
 
 /// Plane names say how they depend on tokens: `name/pool/window/lookahead`.
@@ -94,11 +94,11 @@ fn rules(plane: &Plane) -> (usize, usize, usize) {
 }
 
 impl Engine {
-    pub fn new(layout: &Layout) -> Self {
+    pub(crate) fn new(layout: &Layout) -> Self {
         Self::with_state(layout, 1000)
     }
 
-    pub fn with_state(layout: &Layout, state_bytes: usize) -> Self {
+    pub(crate) fn with_state(layout: &Layout, state_bytes: usize) -> Self {
         let planes = layout.planes();
         let allocate = |plane: &Plane| {
             Root::alloc(
@@ -120,7 +120,12 @@ impl Engine {
     }
 
     /// What plane `number` holds after consuming `position` of `tokens`, and its first needed byte.
-    pub fn expected(&self, number: usize, tokens: &[u32], position: usize) -> (Vec<u8>, usize) {
+    pub(crate) fn expected(
+        &self,
+        number: usize,
+        tokens: &[u32],
+        position: usize,
+    ) -> (Vec<u8>, usize) {
         let plane = &self.layout.planes()[number];
         let (pool, window, lookahead) = rules(plane);
         let Some(row_bytes) = plane.row_bytes() else {
@@ -149,7 +154,7 @@ impl Engine {
             .clone()
     }
 
-    pub fn write(&mut self, number: usize, bytes: &[u8]) {
+    pub(crate) fn write(&mut self, number: usize, bytes: &[u8]) {
         let stream = self.stream_of(number);
         self.roots[number]
             .view_mut(DType::U8, &[bytes.len()])
@@ -158,7 +163,7 @@ impl Engine {
             .unwrap();
     }
 
-    pub fn read(&self, number: usize, len: usize) -> Vec<u8> {
+    pub(crate) fn read(&self, number: usize, len: usize) -> Vec<u8> {
         self.roots[number]
             .view(DType::U8, &[len])
             .unwrap()
@@ -166,7 +171,7 @@ impl Engine {
             .unwrap()
     }
 
-    pub fn compute(&mut self, tokens: &[u32]) {
+    pub(crate) fn compute(&mut self, tokens: &[u32]) {
         for number in 0..self.roots.len() {
             let (mut bytes, first_needed) =
                 self.expected(number, tokens, tokens.len() - self.layout.lookahead());
@@ -175,19 +180,19 @@ impl Engine {
         }
     }
 
-    pub fn scribble(&mut self) {
+    pub(crate) fn scribble(&mut self) {
         (0..self.roots.len())
             .for_each(|number| self.write(number, &vec![0xee; self.roots[number].extent().len()]));
     }
 
-    pub fn holds(&self, tokens: &[u32], position: usize) -> bool {
+    pub(crate) fn holds(&self, tokens: &[u32], position: usize) -> bool {
         (0..self.roots.len()).filter(|_| position > 0).all(|number| {
             let (bytes, first_needed) = self.expected(number, tokens, position);
             self.read(number, bytes.len())[first_needed..] == bytes[first_needed..]
         })
     }
 
-    pub fn state(&mut self) -> State<'_> {
+    pub(crate) fn state(&mut self) -> State<'_> {
         let mut state = State::new(&self.layout);
         for (number, (plane, root)) in self.layout.planes().iter().zip(&mut self.roots).enumerate()
         {
@@ -203,14 +208,14 @@ impl Engine {
     }
 
     /// Computes and stores `tokens`.
-    pub fn store(&mut self, cache: &Cache, scope: &Scope, tokens: &[u32]) -> Stored {
+    pub(crate) fn store(&mut self, cache: &Cache, scope: &Scope, tokens: &[u32]) -> Stored {
         self.compute(tokens);
         let streams = self.streams.clone();
         cache.store(scope, tokens, &self.state(), streams).unwrap().wait().unwrap()
     }
 
     /// Restores the hit for `prompt` over garbage, and checks every byte that is said to be good.
-    pub fn restore(&mut self, cache: &Cache, scope: &Scope, prompt: &[u32]) -> Restored {
+    pub(crate) fn restore(&mut self, cache: &Cache, scope: &Scope, prompt: &[u32]) -> Restored {
         self.scribble();
         let (mut lease, streams) = (cache.lookup(scope, prompt).unwrap(), self.streams.clone());
         let restored = lease.restore_and_wait(&self.state(), streams).unwrap();
@@ -223,7 +228,7 @@ impl Engine {
     }
 
     /// How many of `tokens` hit, when a prompt goes on from them.
-    pub fn hit(&mut self, cache: &Cache, scope: &Scope, tokens: &[u32]) -> usize {
+    pub(crate) fn hit(&mut self, cache: &Cache, scope: &Scope, tokens: &[u32]) -> usize {
         self.restore(cache, scope, &and_next(tokens)).tokens()
     }
 }

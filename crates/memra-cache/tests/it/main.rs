@@ -4,14 +4,21 @@
 
 mod arrangements;
 mod checkpoints;
+#[cfg(feature = "cli")]
+mod cli;
+mod disk;
 mod engine;
 mod failures;
+mod handoff;
 mod model;
 mod observability;
 mod ordering;
 mod paged;
 mod policies;
 mod recurrent;
+#[cfg(feature = "redis")]
+mod redis;
+mod remote;
 mod scopes;
 mod shards;
 mod stress;

@@ -10,18 +10,22 @@ use memra_tensor::Root;
 use crate::engine::{Engine, PAGE, assert_idle, cached, dense, hybrid, open, text};
 
 /// The rows are in the pool. The state plane, if any, is in `model`, which also says what is right.
-pub struct PagedEngine {
-    pub cache: Cache,
-    pub scope: Scope,
-    pub stream: Stream,
+pub(crate) struct PagedEngine {
+    pub(crate) cache: Cache,
+    pub(crate) scope: Scope,
+    pub(crate) stream: Stream,
     pool: [Root; 2],
-    pub model: Engine,
+    pub(crate) model: Engine,
 }
 
 impl PagedEngine {
-    pub fn new(layout: &Layout, blocks: usize, configure: impl FnOnce(Builder) -> Builder) -> Self {
+    pub(crate) fn new(
+        layout: &Layout,
+        blocks: usize,
+        configure: impl FnOnce(Builder) -> Builder,
+    ) -> Self {
         let mut pool =
-            let _ = [192, 64].map(|block| Root::alloc(&layout.devices()[0], blocks * block).unwrap());
+            [192, 64].map(|block| Root::alloc(&layout.devices()[0], blocks * block).unwrap());
         let views = pool
             .iter_mut()
             .zip([192, 64])
@@ -72,7 +76,11 @@ impl PagedEngine {
         }
     }
 
-    pub fn resume(&mut self, lease: Lease, tokens: &[u32]) -> Result<(BlockTable, usize), Error> {
+    pub(crate) fn resume(
+        &mut self,
+        lease: Lease,
+        tokens: &[u32],
+    ) -> Result<(BlockTable, usize), Error> {
         let stream = self.stream.clone();
         let (mut table, restored) = lease.into_table(&self.state(), &stream)?;
         let hit = restored.wait()?.tokens();
@@ -81,11 +89,11 @@ impl PagedEngine {
         Ok((table, hit))
     }
 
-    pub fn prefill(&mut self, tokens: &[u32]) -> Result<(BlockTable, usize), Error> {
+    pub(crate) fn prefill(&mut self, tokens: &[u32]) -> Result<(BlockTable, usize), Error> {
         self.resume(self.cache.lookup(&self.scope, tokens)?, tokens)
     }
 
-    pub fn publish(&mut self, table: &mut BlockTable, tokens: &[u32]) -> usize {
+    pub(crate) fn publish(&mut self, table: &mut BlockTable, tokens: &[u32]) -> usize {
         let stream = self.stream.clone();
         table.publish(tokens, &self.state(), stream).unwrap().wait().unwrap().tokens()
     }

@@ -145,7 +145,7 @@ fn adaptive_learns_what_there_is_to_learn_the_same_way_each_time() {
     let a_loop = readers(1, 6000, |_, index| index as u32 % 200);
     for requests in [chats(1, 3000, telling), untimed(chats(1, 3000, telling)), a_loop] {
         let [lru, adaptive] =
-            let _ = [Eviction::Lru, Eviction::Adaptive].map(|eviction| under(eviction, 1500, &requests));
+            [Eviction::Lru, Eviction::Adaptive].map(|eviction| under(eviction, 1500, &requests));
         assert!(adaptive > lru + 5.0, "{adaptive} against {lru}");
         assert_eq!(adaptive, under(Eviction::Adaptive, 1500, &requests));
     }
@@ -210,14 +210,14 @@ fn adaptive_gains_in_either_tier_under_quotas_and_with_checkpoints() {
 #[test]
 fn adaptive_lets_a_large_checkpoint_go_before_a_small_one() {
     let (layout, requests) = (hybrid(&Device::cpu()), chats(1, 2500, telling));
-    let (cache, _) = open(sized(&layout, 0, 3000).clock(|| Duration::ZERO));
-    through(
-        &cache,
-        &mut [Engine::with_state(&layout, 256), Engine::with_state(&layout, 12_800)],
-        &requests[..3500],
-    );
-    // Half of all the checkpoints stored took 50 frames and half took 1, so under LRU the average
-    // entry, pages included, takes over 3.
-    let host = cache.stats().host;
-    assert!(host.used_bytes / 256 < 2 * host.entries, "{host:?}");
+    let [lru, adaptive] = [Eviction::Lru, Eviction::Adaptive].map(|eviction| {
+        let (cache, _) = open(sized(&layout, 0, 3000).eviction(eviction).clock(|| Duration::ZERO));
+        through(
+            &cache,
+            &mut [Engine::with_state(&layout, 256), Engine::with_state(&layout, 12_800)],
+            &requests[..3500],
+        );
+        cache.stats().host.entries
+    });
+    assert!(adaptive > lru * 3 / 2, "the same memory holds {adaptive} entries against {lru}");
 }

@@ -7,7 +7,7 @@ use memra_pinned::Arena;
 
 use crate::engine::{Engine, and_next, assert_idle, cached, dense, hybrid, open, sized, text};
 
-pub fn everything(devices: &[Device]) -> Layout {
+pub(crate) fn everything(devices: &[Device]) -> Layout {
     let [first, second] = devices else { panic!() };
     let planes = [
         Plane::rows("k", first, DType::BF16, 48),
@@ -28,7 +28,7 @@ pub fn everything(devices: &[Device]) -> Layout {
     Layout::new(4, planes).unwrap()
 }
 
-pub fn engine_of_everything(layout: &Layout) -> Engine {
+pub(crate) fn engine_of_everything(layout: &Layout) -> Engine {
     let mut engine = Engine::with_state(layout, 9000);
     engine.sizes[8..].copy_from_slice(&[Some(300), Some(9000), Some(0), None, Some(62), Some(404)]);
     engine

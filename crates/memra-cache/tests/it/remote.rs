@@ -1,0 +1,142 @@
+//! The shared tier, on a store in this process.
+
+use std::collections::HashMap;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Mutex};
+use std::time::{Duration, Instant};
+
+use memra_cache::{Cache, Layout, Model, Plane, Scope, SharedStore, StoreError, Tier};
+use memra_core::{DType, Device};
+
+use crate::engine::{Engine, and_next, assert_idle, dense, open, text};
+use crate::shards::{engine_of_everything, everything};
+
+#[derive(Clone, Default)]
+struct Map {
+    values: Arc<Mutex<HashMap<String, Vec<u8>>>>,
+    down: Arc<AtomicBool>,
+}
+
+impl Map {
+    fn with<T>(
+        &self,
+        act: impl FnOnce(&mut HashMap<String, Vec<u8>>) -> T,
+    ) -> Result<T, StoreError> {
+        if self.down.load(Ordering::SeqCst) {
+            Err(StoreError::new("down"))
+        } else {
+            Ok(act(&mut self.values.lock().unwrap()))
+        }
+    }
+}
+
+impl SharedStore for Map {
+    fn get(&self, keys: &[&str], _: Instant) -> Result<Vec<Option<Vec<u8>>>, StoreError> {
+        self.with(|values| keys.iter().map(|key| values.get(*key).cloned()).collect())
+    }
+
+    fn put(&self, new: &[(&str, &[u8])], _: Instant) -> Result<(), StoreError> {
+        self.with(|values| {
+            values.extend(new.iter().map(|(key, value)| (key.to_string(), value.to_vec())))
+        })
+    }
+
+    fn touch(&self, keys: &[&str], _: Instant) -> Result<Vec<bool>, StoreError> {
+        self.with(|values| keys.iter().map(|key| values.contains_key(*key)).collect())
+    }
+}
+
+pub(crate) fn machine(layout: &Layout, store: impl SharedStore) -> (Cache, Scope) {
+    open(Cache::builder(layout).device_budget(16 << 10).host_budget(64 << 20).remote(store))
+}
+
+/// Pages of 1.25 MiB, which are split into three values.
+pub(crate) fn wide() -> Layout {
+    Layout::new(16, [Plane::rows("k", &Device::cpu(), DType::U8, 80 << 10)]).unwrap()
+}
+
+pub(crate) fn from_remote(
+    engine: &mut Engine,
+    (cache, scope): (&Cache, &Scope),
+    tokens: &[u32],
+) -> usize {
+    cache.clear();
+    cache.prefetch(scope, &and_next(tokens), Duration::from_secs(20)).unwrap().wait();
+    engine.restore(cache, scope, &and_next(tokens)).tokens_from(Tier::Remote)
+}
+
+/// What one machine stores, another of the same tenant and weights hits, until it is purged.
+pub(crate) fn is_shared<S: SharedStore>(store: impl Fn() -> S) {
+    let sharded = everything(&[Device::cpu(), Device::separate_cpu()]);
+    for (mut engine, len, hit) in
+        [(engine_of_everything(&sharded), 15, 14), (Engine::new(&wide()), 130, 128)]
+    {
+        let [(first, ours), (second, theirs)] = [(); 2].map(|()| machine(&engine.layout, store()));
+        engine.store(&first, &ours.tenant("a"), &text(1, len));
+        assert_eq!(first.flush().unwrap().unwritten_prompts(), 0);
+        assert_eq!(
+            ["a", "b"].map(|tenant| from_remote(
+                &mut engine,
+                (&second, &theirs.tenant(tenant)),
+                &text(1, len)
+            )),
+            [hit, 0]
+        );
+        let retrained = first.load_model(Model::new("model").fingerprint("new weights")).unwrap();
+        assert_eq!(from_remote(&mut engine, (&first, &retrained.tenant("a")), &text(1, len)), 0);
+        first.purge("a").unwrap();
+        assert_eq!(from_remote(&mut engine, (&second, &theirs.tenant("a")), &text(1, len)), 0);
+        assert_eq!(second.stats().remote.errors, 0);
+        assert_idle(&second);
+    }
+}
+
+#[test]
+fn machines_share_through_a_store() {
+    let map = Map::default();
+    is_shared(|| map.clone());
+    assert!(map.values.lock().unwrap().values().all(|value| value.len() <= 512 << 10));
+}
+
+#[test]
+fn any_value_lost_or_damaged_shortens_the_hit_until_it_is_stored_again() {
+    let (layout, map) = (dense(&Device::cpu()), Map::default());
+    let ((cache, scope), mut engine) = (machine(&layout, map.clone()), Engine::new(&layout));
+    engine.store(&cache, &scope, &text(1, 12));
+    cache.flush().unwrap();
+    let keys: Vec<_> = map
+        .with(|values| values.keys().filter(|key| !key.contains("epoch")).cloned().collect())
+        .unwrap();
+    assert_eq!(keys.len(), 6);
+    for (key, damage) in keys.iter().flat_map(|key| (0..3).map(move |damage| (key, damage))) {
+        let mut values = map.values.lock().unwrap();
+        match damage {
+            0 => values.get_mut(key).unwrap()[30] ^= 1,
+            1 => values.get_mut(key).unwrap().truncate(30),
+            _ => drop(values.remove(key)),
+        }
+        drop(values);
+        assert!(from_remote(&mut engine, (&cache, &scope), &text(1, 12)) < 12);
+        engine.store(&cache, &scope, &text(1, 12));
+        cache.flush().unwrap();
+        assert_eq!(from_remote(&mut engine, (&cache, &scope), &text(1, 12)), 12);
+    }
+}
+
+#[test]
+fn a_store_that_is_down_or_slow_is_a_miss_and_a_counter_and_comes_back() {
+    let (layout, map) = (dense(&Device::cpu()), Map::default());
+    let ((cache, scope), mut engine) = (machine(&layout, map.clone()), Engine::new(&layout));
+    map.down.store(true, Ordering::SeqCst);
+    engine.store(&cache, &scope, &text(1, 12));
+    assert!(cache.flush().unwrap().unwritten_prompts() > 0 && cache.purge("other").is_err());
+    map.down.store(false, Ordering::SeqCst);
+    assert!(cache.flush().unwrap().unwritten_prompts() == 0 && cache.stats().remote.errors > 0);
+
+    cache.clear();
+    let stalled = map.values.lock().unwrap();
+    cache.prefetch(&scope, &text(1, 13), Duration::from_millis(20)).unwrap().wait();
+    assert_eq!(engine.hit(&cache, &scope, &text(1, 12)), 0);
+    drop(stalled);
+    assert_eq!(from_remote(&mut engine, (&cache, &scope), &text(1, 12)), 12);
+}
