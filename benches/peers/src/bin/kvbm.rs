@@ -19,10 +19,16 @@ const PAGES: usize = 64_000;
 fn main() -> Result<()> {
     let bench = Bench::from_arguments();
     bench.on_cpu("index-vs-kvbm", || {
-        let trace = std::fs::read_to_string(bench.trace.as_ref().context("it needs --trace FILE")?)?;
-        let requests: Vec<Value> = trace.lines().map(serde_json::from_str).collect::<Result<_, _>>()?;
+        let trace =
+            std::fs::read_to_string(bench.trace.as_ref().context("it needs --trace FILE")?)?;
+        let requests: Vec<Value> =
+            trace.lines().map(serde_json::from_str).collect::<Result<_, _>>()?;
         let (mut our_share, mut their_share) = (0.0, 0.0);
-        let (ours, baseline) = medians(3, || ours(&requests, &mut our_share), || kvbm(&requests, false, &mut their_share))?;
+        let (ours, baseline) = medians(
+            3,
+            || ours(&requests, &mut our_share),
+            || kvbm(&requests, false, &mut their_share),
+        )?;
         bench.report("index-vs-kvbm/hits-lru", Figure::rate(our_share, their_share, "%"));
         kvbm(&requests, true, &mut their_share)?;
         bench.report("index-vs-kvbm/hits-frequency", Figure::rate(our_share, their_share, "%"));
@@ -39,7 +45,8 @@ fn ours(requests: &[Value], share: &mut f64) -> Result<f64> {
 fn kvbm(requests: &[Value], by_frequency: bool, share: &mut f64) -> Result<f64> {
     let builder = BlockManager::<()>::builder().block_count(PAGES).block_size(PAGE_TOKENS);
     let builder = if by_frequency {
-        let registry = BlockRegistry::builder().frequency_tracker(FrequencyTrackingCapacity::Medium.create_tracker());
+        let registry = BlockRegistry::builder()
+            .frequency_tracker(FrequencyTrackingCapacity::Medium.create_tracker());
         builder.registry(registry.build()).with_multi_lru_backend()
     } else {
         builder.registry(BlockRegistry::builder().build()).with_lru_backend()
@@ -50,8 +57,13 @@ fn kvbm(requests: &[Value], by_frequency: bool, share: &mut f64) -> Result<f64> 
         let mut blocks = manager.match_blocks(&hashes);
         let hit = blocks.len();
         let fresh = manager.allocate_blocks(hashes.len() - hit).context("a prompt does not fit")?;
-        let staged = fresh.into_iter().zip(&hashes[hit..]).map(|(block, &hash)| block.stage(hash, PAGE_TOKENS).ok());
-        blocks.extend(manager.register_blocks(staged.collect::<Option<_>>().context("a block was refused")?));
+        let staged = fresh
+            .into_iter()
+            .zip(&hashes[hit..])
+            .map(|(block, &hash)| block.stage(hash, PAGE_TOKENS).ok());
+        blocks.extend(
+            manager.register_blocks(staged.collect::<Option<_>>().context("a block was refused")?),
+        );
         // Last first, so that its LRU too evicts a prompt from the end.
         blocks.into_iter().rev().for_each(drop);
         Ok(hit * PAGE_TOKENS)
@@ -59,13 +71,26 @@ fn kvbm(requests: &[Value], by_frequency: bool, share: &mut f64) -> Result<f64> 
 }
 
 /// Returns the seconds spent in `serve`, and sets the percentage of tokens that it hit.
-fn play(requests: &[Value], share: &mut f64, mut serve: impl FnMut(Vec<u32>, usize, Duration) -> Result<usize>) -> Result<f64> {
+fn play(
+    requests: &[Value],
+    share: &mut f64,
+    mut serve: impl FnMut(Vec<u32>, usize, Duration) -> Result<usize>,
+) -> Result<f64> {
     let (mut hit, mut total, mut time) = (0, 0, Duration::ZERO);
     for request in requests {
-        let number = |name: &str| request[name].as_u64().with_context(|| format!("a request has no {name}"));
-        let ids = request["hash_ids"].as_array().context("a request has no hash_ids")?.iter().filter_map(Value::as_u64);
-        let tokens: Vec<u32> = ids.flat_map(|id| (0..512).map(move |offset| (id * 512 + offset) as u32)).take(number("input_length")? as usize).collect();
-        let (reply, now) = (number("output_length")? as usize, Duration::from_millis(number("timestamp")?));
+        let number =
+            |name: &str| request[name].as_u64().with_context(|| format!("a request has no {name}"));
+        let ids = request["hash_ids"]
+            .as_array()
+            .context("a request has no hash_ids")?
+            .iter()
+            .filter_map(Value::as_u64);
+        let tokens: Vec<u32> = ids
+            .flat_map(|id| (0..512).map(move |offset| (id * 512 + offset) as u32))
+            .take(number("input_length")? as usize)
+            .collect();
+        let (reply, now) =
+            (number("output_length")? as usize, Duration::from_millis(number("timestamp")?));
         total += tokens.len();
         let start = Instant::now();
         hit += serve(tokens, reply, now)?;
