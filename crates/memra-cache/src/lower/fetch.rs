@@ -254,9 +254,10 @@ impl Arrival {
         if shared.book.lock().index.resolve(self.entry.node).is_none() {
             return;
         }
-        // SAFETY: the frames are pinned and this arrival's alone, once the moves have run.
         let filled = shared.finish_moves(self.last_batch).and_then(|()| {
-            read(&shared, &self, &mut unsafe { shared.locate(&self.entry).slices() })
+            // SAFETY: the frames are pinned and this arrival's alone, now that the moves have run.
+            let mut memory = unsafe { shared.locate(&self.entry).slices() };
+            read(&shared, &self, &mut memory)
         });
         self.checksum = filled.inspect_err(|error| shared.count_error(self.entry.tier, error)).ok();
     }

@@ -86,7 +86,8 @@ on_every_backend! {
 
 #[test]
 fn a_damaged_file_gives_the_pages_before_it_and_a_counter_and_is_replaced() {
-    let damages: [(&str, fn(&[PathBuf])); 6] = [
+    type Damage = fn(&[PathBuf]);
+    let damages: [(&str, Damage); 6] = [
         ("payload bit", |files| flip(&files[2], 0)),
         ("header bit", |files| flip(&files[2], 4300)),
         ("cut", |files| {
