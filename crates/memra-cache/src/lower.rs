@@ -93,8 +93,9 @@ impl Cache {
         let leaves = warm_leaves(&shared.book.lock());
         let mut unwritten = 0;
         for spiller in &lower.spillers {
+            let before = spiller.drain().unwrap_or(0);
             leaves.iter().rev().for_each(|&leaf| spiller.queue(shared, leaf));
-            unwritten += spiller.drain();
+            unwritten += spiller.drain().map_or(leaves.len() as u64, |total| total - before);
         }
         if let Some((disk, _)) = &lower.disk
             && let Err(error) = disk.sync()

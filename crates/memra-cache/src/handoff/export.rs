@@ -38,7 +38,7 @@ pub struct Exported {
 
 impl Cache {
     /// Starts writing what the device and host tiers hold to `output`, the most recently used
-    /// prompts first, in at most `max_bytes` and a closing record of 53.
+    /// prompts first, in at most `max_bytes`. The closing record, of 53 bytes, is always written.
     pub fn export<W: Write>(&self, output: W, max_bytes: u64) -> Export<W> {
         self.shared.reap();
         Export {

@@ -87,12 +87,12 @@ impl Disk {
 
     /// Changes the catalog, then removes the files that it has let go of.
     fn change<T>(&self, change: impl FnOnce(&mut Catalog) -> T) -> (T, Result<()>) {
-        let folder = self.folder.lock();
+        let mut folder = self.folder.lock();
         let changed = change(&mut self.catalog.lock());
-        (changed, self.sweep(&folder))
+        (changed, self.sweep(&mut folder))
     }
 
-    fn sweep(&self, folder: &Folder) -> Result<()> {
+    fn sweep(&self, folder: &mut Folder) -> Result<()> {
         let mut catalog = self.catalog.lock();
         catalog.note_discards();
         let doomed = std::mem::take(&mut catalog.doomed);
@@ -167,12 +167,13 @@ impl Disk {
 
     pub(super) fn purge(&self, tenant: &str) -> Result<()> {
         self.change(|catalog| catalog.book.discard_trees(|owner| owner.tenant == tenant)).1?;
+        self.folder.lock().remove_stuck()?;
         self.sync()
     }
 
     pub(super) fn sync(&self) -> Result<()> {
-        let folder = self.folder.lock();
-        self.sweep(&folder).and(folder.sync())
+        let mut folder = self.folder.lock();
+        self.sweep(&mut folder).and(folder.sync())
     }
 
     /// Gives up the folder, which threads that are still ending must not touch.
@@ -212,8 +213,8 @@ impl Disk {
         header: &Header,
         incoming: Result<Option<Incoming>>,
     ) -> Result<()> {
-        let folder = self.folder.lock();
-        let swept = self.sweep(&folder);
+        let mut folder = self.folder.lock();
+        let swept = self.sweep(&mut folder);
         let wanted = self.catalog.lock().book.index[id].is_live();
         let placed = incoming.and_then(|incoming| {
             incoming.filter(|_| wanted).map(|incoming| folder.commit(incoming)).transpose()

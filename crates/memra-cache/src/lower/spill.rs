@@ -3,6 +3,7 @@
 use std::cmp::Reverse;
 use std::sync::{Arc, Weak};
 use std::thread;
+use std::time::Instant;
 
 use crossbeam_channel::{Sender, bounded};
 
@@ -29,7 +30,7 @@ pub(super) struct Spiller {
 
 enum Message {
     Write(Weak<Shared>, NodeRef),
-    /// Answers with how many prompts were not written since the last time.
+    /// Answers with how many prompts have not been written, in all.
     Report(Sender<u64>),
 }
 
@@ -39,14 +40,30 @@ impl Spiller {
         let (messages, inbox) = bounded(BACKLOG);
         let serve = move || {
             let (mut readers, mut unwritten) = ([(); 4].map(|()| Reader::default()), 0);
+            let mut resting_until = Instant::now();
             for message in inbox {
                 match message {
-                    Message::Report(reply) => _ = reply.send(std::mem::take(&mut unwritten)),
+                    Message::Report(reply) => {
+                        resting_until = Instant::now();
+                        let _ = reply.send(unwritten);
+                    }
                     Message::Write(shared, last) => {
                         let Some(shared) = shared.upgrade() else { continue };
+                        let start = Instant::now();
+                        if start < resting_until {
+                            shared.count_error(tier, &"it did not answer a moment ago");
+                            unwritten += 1;
+                            continue;
+                        }
                         let written = Chain::to(&shared, last).map_or(Ok(true), |mut chain| {
                             sink.write(&shared, &mut chain, &mut readers)
                         });
+                        // A store that hangs costs a backlog one wait, not one for each prompt.
+                        if matches!(written, Err(Error::Store(_)))
+                            && start.elapsed() >= shared.lower.patience
+                        {
+                            resting_until = super::after(shared.lower.patience);
+                        }
                         unwritten += u64::from(
                             !written
                                 .inspect_err(|error| shared.count_error(tier, error))
@@ -71,10 +88,12 @@ impl Spiller {
         let _ = self.messages.send(Message::Write(shared.this.clone(), last));
     }
 
-    pub(super) fn drain(&self) -> u64 {
+    /// Waits for what is queued. Returns how many prompts have ever gone unwritten, or `None` if
+    /// the thread has died.
+    pub(super) fn drain(&self) -> Option<u64> {
         let (reply, answer) = bounded(1);
         let _ = self.messages.send(Message::Report(reply));
-        answer.recv().unwrap_or(1)
+        answer.recv().ok()
     }
 }
 

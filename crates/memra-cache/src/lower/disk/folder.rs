@@ -1,5 +1,6 @@
 //! A store's files.
 
+use std::collections::HashSet;
 use std::fs::{self, DirBuilder, File, OpenOptions, TryLockError};
 use std::io::{self, Read, Write};
 use std::os::unix::fs::{DirBuilderExt, FileExt, OpenOptionsExt};
@@ -24,6 +25,8 @@ pub(super) struct Folder {
     /// The folder itself, locked. The system unlocks it however the process ends.
     handle: File,
     pub(super) files: Files,
+    /// Records that could not be removed, and that the next open would bring back.
+    stuck: HashSet<Name>,
 }
 
 /// Where a store's files are. Names are hashes, so no caller's text is ever in a path.
@@ -38,7 +41,7 @@ pub(super) struct Incoming {
     file: File,
     written: u64,
     path: PathBuf,
-    destination: PathBuf,
+    name: Name,
 }
 
 impl Folder {
@@ -71,21 +74,30 @@ impl Folder {
         names_in(&files.incoming)?
             .iter()
             .for_each(|name| _ = fs::remove_file(files.incoming.join(hex(name))));
-        Ok(Self { handle, files })
+        Ok(Self { handle, files, stuck: HashSet::new() })
     }
 
-    pub(super) fn commit(&self, incoming: Incoming) -> Result<()> {
-        fs::rename(&incoming.path, &incoming.destination)
-            .map_err(Error::io("put a record in place"))
+    pub(super) fn commit(&mut self, incoming: Incoming) -> Result<()> {
+        fs::rename(&incoming.path, self.files.path(&incoming.name))
+            .map_err(Error::io("put a record in place"))?;
+        self.stuck.remove(&incoming.name);
+        Ok(())
     }
 
-    pub(super) fn remove(&self, name: &Name) -> Result<()> {
+    pub(super) fn remove(&mut self, name: &Name) -> Result<()> {
         match fs::remove_file(self.files.path(name)) {
             Err(error) if error.kind() != io::ErrorKind::NotFound => {
+                self.stuck.insert(*name);
                 Err(Error::io("remove a record")(error))
             }
             _ => Ok(()),
         }
+    }
+
+    /// Tries again every removal that has failed.
+    pub(super) fn remove_stuck(&mut self) -> Result<()> {
+        let stuck = std::mem::take(&mut self.stuck);
+        stuck.iter().map(|name| self.remove(name)).fold(Ok(()), Result::and)
     }
 
     /// One call for the whole file system costs far less than one for each record.
@@ -118,7 +130,7 @@ impl Files {
     pub(super) fn create(&self, name: &Name) -> Result<Incoming> {
         let path = self.incoming.join(hex(name));
         let file = create(&path).map_err(Error::io("create a record"))?;
-        Ok(Incoming { file, written: 0, path, destination: self.path(name) })
+        Ok(Incoming { file, written: 0, path, name: *name })
     }
 }
 
