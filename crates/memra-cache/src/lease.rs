@@ -18,6 +18,8 @@ pub struct Lease {
     /// On the hit's last entry.
     pub(crate) hold: Option<Hold>,
     pub(crate) hit: Hit,
+    /// The length that the engine was last given, and may have begun to compute from.
+    pub(crate) promised: usize,
     options: Options,
     matched_tokens: usize,
 }
@@ -89,6 +91,7 @@ impl Cache {
             shared: shared.clone(),
             scope: scope.clone(),
             hold,
+            promised: hit.tokens,
             hit,
             options,
             matched_tokens,
@@ -131,6 +134,7 @@ impl Lease {
             shared: hold.shared.clone(),
             scope: scope.clone(),
             hold: Some(hold),
+            promised: tokens,
             hit,
             options,
             matched_tokens: tokens,
@@ -163,6 +167,7 @@ impl Lease {
         let shared = self.shared.clone();
         let released = self.cut(&mut shared.book.lock(), tokens);
         drop(released);
+        self.promised = self.hit.tokens;
         self.hit.tokens
     }
 

@@ -174,7 +174,7 @@ impl BlockTable {
             .filter(|verdict| may_cut && verdict.is_forgiven())
             .and_then(|verdict| verdict.outcome.get());
         if let Some(outcome) = failure.filter(|outcome| outcome.failed) {
-            let pages = outcome.tokens() / self.shared.layout.page_tokens();
+            let pages = outcome.tokens().div_ceil(self.shared.layout.page_tokens());
             self.blocks.truncate(pages);
             let (mut claim, mut book) = (self.owned.claim.lock(), self.shared.book.lock());
             if let Some(old) = claim.last_page.take() {

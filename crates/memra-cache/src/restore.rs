@@ -156,6 +156,7 @@ impl<'a> Batch<'a> {
         Ok(Landing {
             entries,
             tokens: lease.tokens(),
+            shortened: lease.tokens() < lease.promised,
             hold,
             verdict: Arc::default(),
             memory,

@@ -18,6 +18,8 @@ use crate::{Lease, Ticket, Tier};
 pub(super) struct Landing {
     pub(super) entries: Vec<Entry>,
     pub(super) tokens: usize,
+    /// Part of the hit was dropped between the lookup and the restore.
+    pub(super) shortened: bool,
     pub(super) hold: Option<Hold>,
     pub(super) verdict: Arc<Verdict>,
     /// The identity of a copying engine's memory.
@@ -82,8 +84,8 @@ impl Landing {
         };
         let results: Vec<Option<bool>> = self.entries.iter().zip(checksums).map(verified).collect();
         let good = results.iter().take_while(|&&result| result == Some(true)).count();
-        let failed = good < self.entries.len();
-        let tokens = if failed {
+        let failed = good < self.entries.len() || self.shortened;
+        let tokens = if good < self.entries.len() {
             Lease::tokens_without_checkpoint(shared, good, self.tokens - 1)
         } else {
             self.tokens
@@ -137,15 +139,12 @@ impl Shared {
             return;
         }
         let mut book = self.book();
-        for &hit in hits {
-            if let Some(id) =
-                book.index.resolve(hit).filter(|&id| book.index[id].role != Role::Parked)
-            {
-                book.pin(id);
-                book.promote(id);
-                book.unpin(id);
-            }
-        }
+        let live = hits.iter().filter_map(|&hit| book.index.resolve(hit));
+        let hits: Vec<_> = live.filter(|&id| book.index[id].role != Role::Parked).collect();
+        // The moves of a batch run side by side, so none may take the frames that another uses.
+        hits.iter().for_each(|&id| book.pin(id));
+        hits.iter().for_each(|&id| book.promote(id));
+        hits.iter().for_each(|&id| book.unpin(id));
         let last_batch = book.seal();
         drop(book);
         if let Err(error) = self.moves_through(last_batch) {

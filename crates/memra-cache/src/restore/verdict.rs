@@ -43,7 +43,8 @@ impl Restored {
         self.outcome.by_tier[tier as usize]
     }
 
-    /// Whether an entry failed its check, so that fewer tokens are good than were leased.
+    /// Whether fewer tokens are good than were leased: an entry failed its check, or was purged or
+    /// replaced since the lookup or the last [`truncate`](crate::Lease::truncate).
     pub fn failed(&self) -> bool {
         self.outcome.failed
     }

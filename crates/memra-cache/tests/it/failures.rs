@@ -128,3 +128,43 @@ fn a_lost_device_ends_every_wait_with_an_error_and_keeps_the_memory() {
     drop(cache);
     assert_eq!(arena.stats().leased, 4096, "the device may still write it");
 }
+
+on_every_backend! {
+    fn what_is_computed_from_a_lease_that_shrank_before_its_restore_is_not_stored(rig) {
+        let layout = dense(rig.device());
+        let ((cache, scope), mut engine) = (open(sized(&layout, 0, 16)), Engine::new(&layout));
+        engine.store(&cache, &scope, &text(1, 16));
+        let mut lease = cache.lookup(&scope, &text(1, 20)).unwrap();
+        assert_eq!(lease.tokens(), 16);
+        // Another request finds the third page bad.
+        assert!(lease.flip_bit(2, 1).unwrap());
+        assert_eq!(engine.hit(&cache, &scope, &text(1, 16)), 8);
+
+        let stream = engine.streams[0].clone();
+        let (state, mut batch) = (engine.state(), cache.batch());
+        batch.add(&mut lease, &state).unwrap();
+        let (_, restored) = batch.launch_by_layer(&stream).unwrap();
+        let stored = cache.store(&scope, &text(1, 20), &state, &stream).and_then(|ticket| ticket.wait());
+        assert_eq!(stored.unwrap_err().kind(), ErrorKind::Corrupt);
+        let restored = &restored.wait().unwrap()[0];
+        assert_eq!((restored.tokens(), restored.failed()), (8, true));
+        assert_eq!(cached(&cache, &scope, &text(1, 20)), (0, 8));
+    }
+
+    fn the_hits_of_one_batch_do_not_take_each_others_frames_as_they_are_promoted(rig) {
+        let layout = dense(rig.device());
+        let (cache, scope) = open(sized(&layout, 2, 2).eviction(memra_cache::Eviction::Lru));
+        let mut engines = [(); 2].map(|()| Engine::new(&layout));
+        (1..=4).for_each(|name| _ = engines[0].store(&cache, &scope, &text(name, 4)));
+        let stream = engines[0].streams[0].clone();
+        let (states, mut batch) = (engines.each_mut().map(Engine::state), cache.batch());
+        for (state, name) in states.iter().zip(1..) {
+            assert_eq!(cached(&cache, &scope, &text(name, 4)), (0, 4));
+            batch.add(&mut cache.lookup(&scope, &text(name, 5)).unwrap(), state).unwrap();
+        }
+        assert!(batch.launch(&stream).unwrap().wait().unwrap().iter().all(|restored| restored.tokens() == 4));
+        drop(states);
+        (1..=2).for_each(|name| assert_eq!(engines[0].hit(&cache, &scope, &text(name, 4)), 4));
+        assert_eq!(cache.stats().checksum_failures, 0);
+    }
+}
