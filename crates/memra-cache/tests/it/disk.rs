@@ -276,3 +276,16 @@ fn killed_at_any_moment_a_store_reopens_with_what_was_written_and_nothing_torn()
     }
     assert!(verify_disk(folder.path()).unwrap().damaged.is_empty());
 }
+
+#[test]
+fn a_purge_fails_for_as_long_as_a_record_cannot_be_removed() {
+    let (layout, folder) = (dense(&Device::cpu()), tempdir().unwrap());
+    let file = four_pages(&layout, folder.path()).remove(0);
+    let (cache, _) = open(on_disk(&layout, folder.path(), 1 << 20));
+    let aside = folder.path().join("aside");
+    fs::rename(&file, &aside).and_then(|()| fs::create_dir(&file)).unwrap();
+    assert!(cache.purge("").is_err() && cache.purge("").is_err());
+    fs::remove_dir(&file).and_then(|()| fs::rename(&aside, &file)).unwrap();
+    cache.purge("").unwrap();
+    assert!(records(folder.path()).is_empty());
+}

@@ -1,7 +1,7 @@
 //! The shared tier, on a store in this process.
 
 use std::collections::HashMap;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
@@ -139,4 +139,36 @@ fn a_store_that_is_down_or_slow_is_a_miss_and_a_counter_and_comes_back() {
     assert_eq!(engine.hit(&cache, &scope, &text(1, 12)), 0);
     drop(stalled);
     assert_eq!(from_remote(&mut engine, (&cache, &scope), &text(1, 12)), 12);
+}
+
+/// Answers nothing until the deadline.
+struct Hung(Arc<AtomicUsize>);
+
+impl SharedStore for Hung {
+    fn get(&self, _: &[&str], deadline: Instant) -> Result<Vec<Option<Vec<u8>>>, StoreError> {
+        self.0.fetch_add(1, Ordering::SeqCst);
+        std::thread::sleep(deadline.saturating_duration_since(Instant::now()));
+        Err(StoreError::new("hung"))
+    }
+
+    fn put(&self, _: &[(&str, &[u8])], _: Instant) -> Result<(), StoreError> {
+        Err(StoreError::new("hung"))
+    }
+
+    fn touch(&self, _: &[&str], _: Instant) -> Result<Vec<bool>, StoreError> {
+        Err(StoreError::new("hung"))
+    }
+}
+
+#[test]
+fn a_flush_does_not_wait_for_a_hung_store_once_for_each_prompt() {
+    let (layout, waits) = (dense(&Device::cpu()), Arc::<AtomicUsize>::default());
+    let builder = Cache::builder(&layout).host_budget(1 << 20).remote(Hung(waits.clone()));
+    let ((cache, scope), mut engine) =
+        (open(builder.io_timeout(Duration::from_millis(100))), Engine::new(&layout));
+    (0..100).for_each(|name| _ = engine.store(&cache, &scope, &text(name, 4)));
+    cache.settle().unwrap();
+    waits.store(0, Ordering::SeqCst);
+    assert_eq!(cache.flush().unwrap().unwritten_prompts(), 100);
+    assert!(waits.load(Ordering::SeqCst) < 50);
 }
