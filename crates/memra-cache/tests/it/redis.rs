@@ -2,9 +2,9 @@
 
 use std::net::{TcpListener, TcpStream};
 use std::process::{Child, Command, Stdio};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
-use memra_cache::RedisStore;
+use memra_cache::{RedisStore, SharedStore};
 use memra_core::Device;
 
 use crate::engine::{Engine, and_next, assert_idle, dense, text};
@@ -71,6 +71,16 @@ fn one_server_with_the_least_limits_shares_and_expires() {
     is_shared(|| server.store().with_expiry(Duration::from_secs(500)));
     let key = server.say(&["randomkey"]);
     assert!((1..=500).contains(&server.say(&["ttl", key.trim()]).trim().parse::<i64>().unwrap()));
+    gives_up_on_a_stall(&server.store(), std::slice::from_ref(&server));
+}
+
+/// Waiting out the deadline once for each reply would take 200 seconds.
+fn gives_up_on_a_stall(store: &RedisStore, servers: &[Server]) {
+    let within = |milliseconds| Instant::now() + Duration::from_millis(milliseconds);
+    store.touch(&["key"], within(20_000)).unwrap();
+    servers.iter().for_each(|server| _ = server.say(&["client", "pause", "600000"]));
+    let limit = within(60_000);
+    assert!(store.touch(&["key"; 1000], within(200)).is_err() && Instant::now() < limit);
 }
 
 #[test]
@@ -91,6 +101,7 @@ fn a_cluster_of_three_shares() {
     });
     is_shared(|| nodes[1].store());
     assert!(nodes.iter().all(|node| node.say(&["dbsize"]).trim() != "0"));
+    gives_up_on_a_stall(&nodes[1].store(), &nodes);
 }
 
 #[test]

@@ -1,6 +1,7 @@
 //! Valkey and Redis as the shared tier.
 
 use std::fmt;
+use std::io;
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
@@ -14,6 +15,8 @@ use crate::{Error, Result};
 
 /// After a connection fails, calls fail at once for this long instead of each waiting for it.
 const REST: Duration = Duration::from_millis(500);
+/// A shorter silence may only mean that the caller was in a hurry.
+const HUNG: Duration = Duration::from_secs(1);
 
 /// Valkey, or Redis from 6.2 on: one server or a cluster, which it tells apart by itself.
 ///
@@ -115,6 +118,7 @@ impl RedisStore {
         }
         let timeout =
             || deadline.saturating_duration_since(Instant::now()).max(Duration::from_millis(1));
+        let start = Instant::now();
         let idle = self.idle.lock().pop();
         let link = idle.map(Ok).unwrap_or_else(|| {
             let first = self.connect(&self.urls[0], timeout());
@@ -123,22 +127,23 @@ impl RedisStore {
                 .fold(first, |link, url| link.or_else(|_| self.connect(url, timeout())))
         });
         let answered = link.and_then(|mut link| Ok((link.run(commands, timeout())?, link)));
-        let (answers, link) = answered.map_err(|error| self.note_failure(&error))?;
+        let (answers, link) =
+            answered.map_err(|error| self.note_failure(&error, start.elapsed()))?;
         self.idle.lock().push(link);
         Ok(answers)
     }
 
     /// A server's own words are left out, since it may echo a password.
-    fn note_failure(&self, error: &RedisError) -> StoreError {
+    fn note_failure(&self, error: &RedisError, waited: Duration) -> StoreError {
         let failure = StoreError::new(match error.code() {
             Some(code) => format!("the server answered {code}"),
             None if error.is_timeout() => "the server did not answer in time".to_owned(),
             None if error.is_connection_refusal() => "the server refused the connection".to_owned(),
             None => error.category().to_owned(),
         });
-        if error.is_io_error() && !error.is_timeout() {
+        if error.is_io_error() && (!error.is_timeout() || waited >= HUNG) {
             self.idle.lock().clear();
-            *self.resting_until.lock() = Some((Instant::now() + REST, failure.clone()));
+            *self.resting_until.lock() = Some((Instant::now() + REST.max(waited), failure.clone()));
         }
         failure
     }
@@ -162,14 +167,21 @@ impl Link {
                     .set_read_timeout(Some(timeout))
                     .and(server.set_write_timeout(Some(timeout)))?;
                 let mut pipeline = redis::pipe();
-                commands
-                    .fold(&mut pipeline, |pipeline, command| pipeline.add_command(command))
-                    .query(server)
+                commands.for_each(|command| _ = pipeline.add_command(command));
+                server.send_packed_command(&pipeline.get_packed_pipeline())?;
+                // The client's own pipeline would wait out the timeout once for each reply.
+                (0..pipeline.len())
+                    .map(|_| Ok(T::from_redis_value(server.recv_response()?.extract_error()?)?))
+                    .collect()
             }
             Self::Cluster(cluster) => {
                 cluster
                     .set_read_timeout(Some(timeout))
                     .and(cluster.set_write_timeout(Some(timeout)))?;
+                // Its pipeline waits out the timeout for each reply, so find a stalled node first.
+                if !cluster.check_connection() {
+                    return Err(io::Error::from(io::ErrorKind::TimedOut).into());
+                }
                 let mut pipeline = cluster_pipe();
                 commands
                     .fold(&mut pipeline, |pipeline, command| pipeline.add_command(command))
