@@ -23,6 +23,8 @@ use crate::state::{Access, EngineSide};
 use crate::{BlockTable, Cache, Error, Lease, Place, Result, Ticket};
 
 /// Several requests' restores, to go in one launch.
+///
+/// Each needs memory of its own. Two that write the same rows would both verify, and one be lost.
 #[derive(Debug)]
 #[must_use = "nothing is restored until the batch is launched"]
 pub struct Batch<'a> {

@@ -43,12 +43,12 @@ impl PlainCopy {
     }
 }
 
-pub(super) fn restore_from_host(gpu: &Device, kv_heads: usize) -> Result<Figure> {
-    restore(Engine::dense(&llama(gpu, kv_heads)?, GIB)?, Tier::Host)
+pub(super) fn restore_from_host(gpu: &Device, kv_heads: usize, staging: u64) -> Result<Figure> {
+    restore(Engine::dense(&llama(gpu, kv_heads)?, GIB)?, Tier::Host, staging)
 }
 
 pub(super) fn restore_from_device(gpu: &Device) -> Result<Figure> {
-    restore(Engine::dense(&llama(gpu, 8)?, GIB)?, Tier::Device)
+    restore(Engine::dense(&llama(gpu, 8)?, GIB)?, Tier::Device, 0)
 }
 
 /// 48 recurrent layers with 160 MB of state, and 15 attention layers with 30 KB a token.
@@ -56,11 +56,11 @@ pub(super) fn restore_hybrid(gpu: &Device) -> Result<Figure> {
     let layers =
         (0..63).map(|layer| (layer % 4 == 3).then_some(Attention::new(2, 256, DType::BF16)));
     let layout = Layout::hybrid(gpu, PAGE_TOKENS, layers, DType::F32)?;
-    restore(Engine::new(&layout, 4096, |plane| [188_416, 3 << 20][plane % 2])?, Tier::Host)
+    restore(Engine::new(&layout, 4096, |plane| [188_416, 3 << 20][plane % 2])?, Tier::Host, 0)
 }
 
-fn restore(mut engine: Engine, tier: Tier) -> Result<Figure> {
-    let (bytes, builder) = (engine.bytes(), Cache::builder(&engine.layout));
+fn restore(mut engine: Engine, tier: Tier, staging: u64) -> Result<Figure> {
+    let (bytes, builder) = (engine.bytes(), Cache::builder(&engine.layout).staging(staging));
     let budget = bytes as u64 + (1 << 20);
     let (builder, route) = match tier {
         Tier::Device => (builder.device_budget(budget), Route::Local),

@@ -117,8 +117,11 @@ pub(crate) fn run(options: &Options, out: &mut impl Write) -> Result<()> {
         bar.set_message(format!("{:.1}% hit", percent(hit_tokens, prompt_tokens)));
         bar.inc(1);
     }
-    engine.cache.flush()?;
+    let unwritten = engine.cache.flush()?.unwritten_prompts();
     bar.finish_and_clear();
+    if unwritten > 0 {
+        eprintln!("memra-cache: a lower tier could not take {unwritten} of the cached prompts");
+    }
 
     let report = Report {
         options,
