@@ -106,7 +106,10 @@ fn soak(rig: &Rig, operations: u64) {
         assert!(
             Tier::ALL.iter().all(|&tier| stats.tier(tier).hits > 0) && stats.checksum_failures > 0
         );
-        assert!(resident[1] < resident[0] + 2048, "memory grew in the second half");
+    }
+    // A short run is still filling the policies' histories, which are bounded.
+    if operations >= 1_000_000 {
+        assert!(resident[1] < resident[0] + 2048, "memory grew by 8 MiB in the second half");
     }
 }
 

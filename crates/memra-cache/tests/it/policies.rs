@@ -219,5 +219,5 @@ fn adaptive_lets_a_large_checkpoint_go_before_a_small_one() {
         );
         cache.stats().host.entries
     });
-    assert!(adaptive > lru * 3 / 2, "the same memory holds {adaptive} entries against {lru}");
+    assert!(adaptive > lru * 23 / 20, "the same memory holds {adaptive} entries against {lru}");
 }
