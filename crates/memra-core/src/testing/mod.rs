@@ -12,10 +12,12 @@
 //! # fn main() {}
 //! ```
 
+mod allocator;
 mod faults;
 mod rig;
 mod simulator;
 
+pub use allocator::CountingAllocator;
 pub(crate) use faults::Faults;
 pub use faults::{Crossing, Fault};
 pub use rig::Rig;

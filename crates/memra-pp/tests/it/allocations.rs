@@ -1,27 +1,9 @@
-use std::alloc::{GlobalAlloc, Layout, System};
-use std::cell::Cell;
-
-use memra_core::testing::on_every_pair;
+use memra_core::testing::{CountingAllocator, on_every_pair};
 
 use crate::{Pair, small, uploaded, whole};
 
-thread_local!(static ALLOCATIONS: Cell<usize> = const { Cell::new(0) });
-
-struct Counting;
-
-unsafe impl GlobalAlloc for Counting {
-    unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
-        ALLOCATIONS.set(ALLOCATIONS.get() + 1);
-        unsafe { System.alloc(layout) }
-    }
-
-    unsafe fn dealloc(&self, pointer: *mut u8, layout: Layout) {
-        unsafe { System.dealloc(pointer, layout) }
-    }
-}
-
 #[global_allocator]
-static ALLOCATOR: Counting = Counting;
+static ALLOCATOR: CountingAllocator = CountingAllocator;
 
 on_every_pair! {
     fn a_hop_allocates_nothing_in_steady_state(rig) {
@@ -31,12 +13,12 @@ on_every_pair! {
         for mut pair in Pair::on_each_route(rig.devices(), &small()) {
             let source = uploaded(&pair.from, &[7; 512]);
             let allocations_of_ten_hops = |()| {
-                let before = ALLOCATIONS.get();
+                let before = ALLOCATOR.allocations();
                 for _ in 0..10 {
                     pair.sender.send(&whole(&source)).unwrap();
                     assert_eq!(pair.receiver.recv().unwrap().verified().unwrap().view().len(), 512);
                 }
-                ALLOCATIONS.get() - before
+                ALLOCATOR.allocations() - before
             };
             let counts = [(); 3].map(allocations_of_ten_hops);
             // The simulator boxes the work that it queues.

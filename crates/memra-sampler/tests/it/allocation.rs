@@ -1,39 +1,18 @@
-use std::alloc::{GlobalAlloc, Layout, System};
-use std::cell::Cell;
-
 use fastrand::Rng;
 use memra_core::Device;
-use memra_core::testing::Rig;
+use memra_core::testing::{CountingAllocator, Rig};
 use memra_sampler::{CpuSampler, Report};
 
 use crate::fixture::Stand;
 use crate::random;
 
-thread_local!(static ALLOCATIONS: Cell<u64> = const { Cell::new(0) });
-
-struct Counting;
-
-// SAFETY: every call goes to the system's allocator.
-unsafe impl GlobalAlloc for Counting {
-    unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
-        ALLOCATIONS.set(ALLOCATIONS.get() + 1);
-        // SAFETY: the caller's promises are passed on.
-        unsafe { System.alloc(layout) }
-    }
-
-    unsafe fn dealloc(&self, pointer: *mut u8, layout: Layout) {
-        // SAFETY: the caller's promises are passed on.
-        unsafe { System.dealloc(pointer, layout) }
-    }
-}
-
 #[global_allocator]
-static ALLOCATOR: Counting = Counting;
+static ALLOCATOR: CountingAllocator = CountingAllocator;
 
-fn allocations(work: impl FnOnce()) -> u64 {
-    let before = ALLOCATIONS.get();
+fn allocations(work: impl FnOnce()) -> usize {
+    let before = ALLOCATOR.allocations();
     work();
-    ALLOCATIONS.get() - before
+    ALLOCATOR.allocations() - before
 }
 
 #[test]

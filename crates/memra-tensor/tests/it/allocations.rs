@@ -1,40 +1,20 @@
-use std::alloc::{GlobalAlloc, Layout, System};
-use std::cell::Cell;
-
+use memra_core::testing::CountingAllocator;
 use memra_tensor::{DType, Error, Root};
 
-thread_local!(static ALLOCATIONS: Cell<usize> = const { Cell::new(0) });
-
-struct Counting;
-
-// SAFETY: every call goes to the system's allocator.
-unsafe impl GlobalAlloc for Counting {
-    unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
-        ALLOCATIONS.set(ALLOCATIONS.get() + 1);
-        // SAFETY: the caller's promises are passed on.
-        unsafe { System.alloc(layout) }
-    }
-
-    unsafe fn dealloc(&self, pointer: *mut u8, layout: Layout) {
-        // SAFETY: as above.
-        unsafe { System.dealloc(pointer, layout) }
-    }
-}
-
 #[global_allocator]
-static ALLOCATOR: Counting = Counting;
+static ALLOCATOR: CountingAllocator = CountingAllocator;
 
 fn allocations_for_views(shape: &[usize], axes: &[usize]) -> Result<usize, Error> {
     let mut root = Root::from_vec(vec![0f32; 128]);
     let strides = root.view(DType::F32, shape)?.strides().to_vec();
-    let before = ALLOCATIONS.get();
+    let before = ALLOCATOR.allocations();
     let span = root.span(0, 512)?.subspan(0, 512)?;
     root.slice::<f32>(span)?;
     let view = root.view(DType::F32, shape)?.permute(axes)?.flip(0)?.narrow(1, 0, 1)?;
     view.reshape(view.shape())?.select(2, 1)?.keep_alive();
     let mut view = root.view_strided_mut(span, DType::F32, shape, &strides)?;
     view.reborrow().split_at(3, 1)?.1.as_view();
-    Ok(ALLOCATIONS.get() - before)
+    Ok(ALLOCATOR.allocations() - before)
 }
 
 #[test]

@@ -1,26 +1,8 @@
-use std::alloc::{GlobalAlloc, Layout, System};
-use std::cell::Cell;
-
-use memra_core::testing::on_every_backend;
+use memra_core::testing::{CountingAllocator, on_every_backend};
 use memra_pinned::wait::{Completions, Ticket};
 
-thread_local!(static ALLOCATIONS: Cell<usize> = const { Cell::new(0) });
-
-struct Counting;
-
-unsafe impl GlobalAlloc for Counting {
-    unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
-        ALLOCATIONS.set(ALLOCATIONS.get() + 1);
-        unsafe { System.alloc(layout) }
-    }
-
-    unsafe fn dealloc(&self, pointer: *mut u8, layout: Layout) {
-        unsafe { System.dealloc(pointer, layout) }
-    }
-}
-
 #[global_allocator]
-static ALLOCATOR: Counting = Counting;
+static ALLOCATOR: CountingAllocator = CountingAllocator;
 
 on_every_backend! {
     fn a_wait_allocates_nothing_in_steady_state(rig) {
@@ -29,11 +11,11 @@ on_every_backend! {
         let event = stream.record().unwrap();
         event.is_complete().and(event.synchronize()).unwrap();
         let allocations_of_a_wait = || {
-            let (before, captured) = (ALLOCATIONS.get(), [7u64; 15]);
+            let (before, captured) = (ALLOCATOR.allocations(), [7u64; 15]);
             let both = [(); 2].map(|()| completions.after(&stream).unwrap());
             let ticket: Ticket<u64> = Ticket::new(both, move |outcome| outcome.map(|()| captured[14]));
             assert_eq!(ticket.wait(), Ok(7));
-            ALLOCATIONS.get() - before
+            ALLOCATOR.allocations() - before
         };
         let counts = [(); 8].map(|()| allocations_of_a_wait());
         // The simulator boxes the work that it queues.
