@@ -7,8 +7,8 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Mutex, RwLock};
 use std::time::{Duration, Instant};
 
-use memra_cache::{Cache, Layout, Model, Plane, Scope, SharedStore, State, StoreError, Tier};
-use memra_core::testing::{Fault, Rig};
+use memra_cache::{Cache, Layout, Model, Plane, RemoteError, RemoteStore, Scope, State, Tier};
+use memra_core::testing::{CountingAllocator, Fault, Rig};
 use memra_core::{DType, Stream};
 use memra_pp::{Config, Placement, Receiver, Sender};
 use memra_sampler::{Batch, CpuSampler, Request, Sampler, Settings};
@@ -21,6 +21,9 @@ const STATE: usize = 1000;
 /// A device's rows and then its state. No copy of the product's has this size.
 const SHARD: usize = TOKENS * ROW + STATE;
 const VOCABULARY: usize = 302;
+
+#[global_allocator]
+static HEAP: CountingAllocator = CountingAllocator;
 
 type Outcome<T = ()> = Result<T, Box<dyn Error>>;
 
@@ -68,22 +71,18 @@ fn soak(rig: &Rig, operations: u64) {
     }
 
     let refused = AtomicU64::new(0);
-    let resident = [(); 2].map(|()| {
+    let memory = [(); 10].map(|()| {
         let work = |worker: &mut Worker<'_>| {
-            (0..operations / THREADS / 2).for_each(|_| {
+            (0..operations / THREADS / 10).for_each(|_| {
                 _ = refused.fetch_add(worker.step().is_err().into(), Ordering::Relaxed)
             })
         };
         std::thread::scope(|threads| {
             workers.iter_mut().for_each(|worker| _ = threads.spawn(|| work(worker)))
         });
-        std::fs::read_to_string("/proc/self/statm")
-            .unwrap()
-            .split(' ')
-            .nth(1)
-            .unwrap()
-            .parse::<u64>()
-            .unwrap()
+        let memory = (HEAP.held_bytes(), resident_bytes());
+        println!("heap and resident bytes: {memory:?}");
+        memory
     });
     rig.simulator().into_iter().for_each(|simulator| simulator.fail_call(u64::MAX));
     drop(workers);
@@ -99,7 +98,7 @@ fn soak(rig: &Rig, operations: u64) {
         cache.settle().unwrap();
         cache.clear();
     }
-    println!("{refused:?} refused, {resident:?} resident pages, {stats:?}");
+    println!("{refused:?} refused, {stats:?}");
     assert_eq!(cache.check_books(), 0);
     assert!(refused.into_inner() < operations / 10 && stats.host.hits > 0);
     if rig.simulator().is_some() {
@@ -109,12 +108,18 @@ fn soak(rig: &Rig, operations: u64) {
     }
     // A short run is still filling the policies' histories, which are bounded.
     if operations >= 1_000_000 {
-        assert!(resident[1] < resident[0] + 2048, "memory grew by 8 MiB in the second half");
+        assert!(memory[9].1 < memory[4].1 + (8 << 20), "memory grew by 8 MiB in the second half");
     }
 }
 
+fn resident_bytes() -> usize {
+    let status = std::fs::read_to_string("/proc/self/status").unwrap();
+    let line = status.lines().find_map(|line| line.strip_prefix("RssAnon:")).unwrap();
+    line.trim_end_matches("kB").trim().parse::<usize>().unwrap() << 10
+}
+
 fn load(cache: &Cache, weights: u8) -> (Scope, u8) {
-    (cache.load_model(Model::new("soak").fingerprint([weights])).unwrap(), weights)
+    (cache.load_model(Model::new("soak").with_fingerprint([weights])).unwrap(), weights)
 }
 
 fn bytes_from(seed: impl Hash, len: usize) -> Vec<u8> {
@@ -269,17 +274,17 @@ fn state<'a>(cache: &Cache, shards: &'a mut [Root]) -> Outcome<State<'a>> {
     Ok(state)
 }
 
-/// A shared store that loses everything whenever it fills.
+/// A remote store that loses everything whenever it fills.
 #[derive(Default)]
 struct Forgetful(Mutex<HashMap<String, Vec<u8>>>);
 
-impl SharedStore for Forgetful {
-    fn get(&self, keys: &[&str], _: Instant) -> Result<Vec<Option<Vec<u8>>>, StoreError> {
+impl RemoteStore for Forgetful {
+    fn get(&self, keys: &[&str], _: Instant) -> Result<Vec<Option<Vec<u8>>>, RemoteError> {
         let values = self.0.lock().unwrap();
         Ok(keys.iter().map(|key| values.get(*key).cloned()).collect())
     }
 
-    fn put(&self, new: &[(&str, &[u8])], _: Instant) -> Result<(), StoreError> {
+    fn put(&self, new: &[(&str, &[u8])], _: Instant) -> Result<(), RemoteError> {
         let mut values = self.0.lock().unwrap();
         if values.len() > 3000 {
             values.clear();
@@ -288,7 +293,7 @@ impl SharedStore for Forgetful {
         Ok(())
     }
 
-    fn touch(&self, keys: &[&str], deadline: Instant) -> Result<Vec<bool>, StoreError> {
+    fn touch(&self, keys: &[&str], deadline: Instant) -> Result<Vec<bool>, RemoteError> {
         Ok(self.get(keys, deadline)?.iter().map(Option::is_some).collect())
     }
 }

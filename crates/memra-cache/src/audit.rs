@@ -5,7 +5,7 @@ use std::fmt;
 use sha2::{Digest, Sha256};
 
 use crate::book::Key;
-use crate::lease::entries_to;
+use crate::hit::entries_to;
 use crate::read::Reader;
 use crate::{Checkpoint, Error, Lease, Result};
 

@@ -13,7 +13,7 @@ use crate::lower::{Disk, DiskPlan, Lower, Remote};
 use crate::memory::{DeviceMemory, Grid, Memory, Slabs};
 use crate::mover::Mover;
 use crate::shared::{Clock, Shard, Shared};
-use crate::{Cache, Error, Eviction, Layout, Pool, Result, SharedStore};
+use crate::{Cache, Error, Eviction, Layout, Pool, RemoteStore, Result};
 
 /// A cache's budgets and choices. Every budget is zero until it is set.
 #[must_use]
@@ -92,11 +92,11 @@ impl Builder {
 
     /// Writes entries to a store that other machines share, and reads theirs on
     /// [`prefetch`](Cache::prefetch). This too needs a host tier.
-    pub fn remote(self, store: impl SharedStore) -> Self {
+    pub fn remote(self, store: impl RemoteStore) -> Self {
         Self { remote: Some(Remote(Box::new(store))), ..self }
     }
 
-    /// How long a restore waits for one entry from a lower tier, and a write for the shared tier.
+    /// How long a restore waits for one entry from a lower tier, and a write for the remote tier.
     /// The default is ten seconds.
     pub fn io_timeout(self, timeout: Duration) -> Self {
         Self { patience: timeout, ..self }
@@ -136,7 +136,7 @@ impl Builder {
         if (self.disk.is_some() || self.remote.is_some())
             && self.host_budget < u64::from(grid.page_cost.frames[1]) * grid.host_frame
         {
-            let reason = "a disk or shared tier is read through the host tier, which needs room for a page or more";
+            let reason = "a disk or remote tier is read through the host tier, which needs room for a page or more";
             return Err(Error::Configuration(reason.into()));
         }
         let plan = DiskPlan {

@@ -4,15 +4,15 @@ use std::time::Duration;
 use crate::book::{Book, Hint, Level, Prompt};
 use crate::builder::check_share;
 use crate::shared::Shared;
-use crate::{Builder, Events, Layout, Model, Result, Scope, Stats};
+use crate::{Builder, CacheEvents, Layout, Model, Result, Scope, Stats};
 
 /// A prefix cache over device memory, pinned host memory and the tiers below.
 ///
 /// Clones are handles to one cache, and any thread may use one. Its memory is freed when the last
 /// handle, lease and ticket have gone.
 ///
-/// Calls that move bytes take a stream, or a slice with a stream for each of the layout's devices.
-/// They queue their work behind what is on it, and return a ticket.
+/// Calls that move bytes take a stream, or a slice with one stream for each of the layout's devices,
+/// in any order and repeated or not. They queue their work behind what is on it, and return a ticket.
 #[derive(Clone, Debug)]
 pub struct Cache {
     pub(crate) shared: Arc<Shared>,
@@ -32,7 +32,7 @@ impl Cache {
     /// Gives the scope for a model whose weights have just been loaded.
     ///
     /// This starts a new generation of that name. Earlier scopes for it miss and store nothing from
-    /// now on, and their entries are dropped, those being stored too. The disk and shared tiers go
+    /// now on, and their entries are dropped, those being stored too. The disk and remote tiers go
     /// by the fingerprint instead, so the same weights find their state again.
     pub fn load_model(&self, model: Model) -> Result<Scope> {
         let shared = &self.shared;
@@ -55,7 +55,7 @@ impl Cache {
 
     /// Drops everything of one tenant's, in every tier, stores in flight included.
     ///
-    /// It blocks until the disk has forgotten. In the shared tier the values become unreachable for
+    /// It blocks until the disk has forgotten. In the remote tier the values become unreachable for
     /// every machine, and then expire. After an error, call it again.
     pub fn purge(&self, tenant: &str) -> Result<()> {
         let purge_memory = || self.shared.book().discard_trees(|owner| owner.tenant == tenant);
@@ -135,7 +135,7 @@ impl Cache {
     }
 
     /// Takes the events since the last call. There are none unless [`Builder::events`] asked.
-    pub fn take_events(&self) -> Events {
+    pub fn take_events(&self) -> CacheEvents {
         self.shared.reap();
         self.shared.book.lock().journal.take()
     }

@@ -25,10 +25,10 @@ pub enum Error {
         limit: usize,
     },
     /// The layout has no plane of this number.
-    #[error("there is no plane {index}: the layout has {planes}")]
+    #[error("there is no plane {number}: the layout has {planes}")]
     NoSuchPlane {
         /// The number asked for.
-        index: usize,
+        number: usize,
         /// How many planes there are.
         planes: usize,
     },
@@ -46,6 +46,12 @@ pub enum Error {
     /// No stream was given for one of the layout's devices.
     #[error("no stream was given for {0}")]
     NoStream(DeviceId),
+    /// A call was given two streams of one device, and would be in order with only one of them.
+    #[error("two different streams were given for {0}: make one wait for the other, and give that")]
+    TwoStreams(DeviceId),
+    /// Two requests of a batch would be restored into the same memory.
+    #[error("another request of this batch has the same memory")]
+    SameMemory,
     /// A call for paged engines was made on a copying cache, or the reverse.
     #[error("{0}")]
     WrongEngine(&'static str),
@@ -80,9 +86,19 @@ pub enum Error {
     /// The state was computed from a restore that failed its check, or may have been.
     #[error("this state comes from a restore that failed its check: restore into it again first")]
     Unverified,
-    /// A disk or shared tier needs to know the weights, and the model has only a name.
+    /// A disk or remote tier needs to know the weights, and the model has only a name.
     #[error("model `{0}` needs a fingerprint of its weights for its state to outlive the process")]
     NoFingerprint(String),
+    /// A flush left some prompts out of a lower tier, wholly or in part.
+    #[error(
+        "the {tier} tier could not take {prompts} of the cached prompts: it failed, or is too small"
+    )]
+    Unwritten {
+        /// The nearest such tier.
+        tier: crate::Tier,
+        /// How many prompts it lacks.
+        prompts: u64,
+    },
     /// Another cache has the disk tier's folder open.
     #[error("{} is in use by another cache: give each process a folder of its own", .0.display())]
     FolderInUse(PathBuf),
@@ -95,9 +111,6 @@ pub enum Error {
     /// A store or a stream was written by a later version.
     #[error("this is in format {0}, and this version of Memra reads format 1")]
     NewerFormat(u32),
-    /// A record that was being read is not whole.
-    #[error("the record is cut short")]
-    Cut,
     /// The system refused a read, a write or a thread.
     #[error("cannot {action}: {cause}")]
     Io {
@@ -106,9 +119,9 @@ pub enum Error {
         /// The system's answer.
         cause: std::io::Error,
     },
-    /// The shared tier could not be reached.
+    /// The remote tier could not be reached.
     #[error(transparent)]
-    Store(#[from] crate::StoreError),
+    Remote(#[from] crate::RemoteError),
     /// Pinned memory or a transfer was refused.
     #[error(transparent)]
     Pinned(#[from] memra_pinned::Error),
@@ -175,8 +188,11 @@ impl Error {
     pub fn kind(&self) -> ErrorKind {
         match self {
             Self::Io { .. } | Self::NewerFormat(_) => ErrorKind::Unavailable,
-            Self::NoRoom { .. } | Self::FolderInUse(_) | Self::Store(_) => ErrorKind::TryLater,
-            Self::Corrupt | Self::Cut | Self::Unverified => ErrorKind::Corrupt,
+            Self::NoRoom { .. }
+            | Self::Unwritten { .. }
+            | Self::FolderInUse(_)
+            | Self::Remote(_) => ErrorKind::TryLater,
+            Self::Corrupt | Self::Unverified => ErrorKind::Corrupt,
             Self::Pinned(error) => error.kind(),
             Self::Tensor(error) => error.kind(),
             Self::Wait(error) => error.kind(),

@@ -9,7 +9,7 @@ use crate::{Model, Tier};
 /// A page or a checkpoint arrived in the device or host tier, or left it.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
-pub struct Event {
+pub struct CacheEvent {
     /// Names the entry, in this cache, for as long as the cache lives.
     pub id: u64,
     /// The tier.
@@ -18,7 +18,7 @@ pub struct Event {
     pub change: Change,
 }
 
-/// What an [`Event`] reports.
+/// What an [`CacheEvent`] reports.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Change {
@@ -59,9 +59,9 @@ pub enum Parent {
 /// The events since they were last taken.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
-pub struct Events {
+pub struct CacheEvents {
     /// Oldest first.
-    pub events: Vec<Event>,
+    pub events: Vec<CacheEvent>,
     /// How many earlier ones were lost because the queue was full.
     pub missed: u64,
 }
@@ -70,7 +70,7 @@ pub struct Events {
 #[derive(Debug, Default)]
 pub(crate) struct Journal {
     pub(crate) capacity: usize,
-    events: VecDeque<Event>,
+    events: VecDeque<CacheEvent>,
     missed: u64,
 }
 
@@ -105,11 +105,15 @@ impl Journal {
             self.events.pop_front();
             self.missed += 1;
         }
-        self.events.push_back(Event { id: node.fingerprint, tier: level.tier(), change: change() });
+        self.events.push_back(CacheEvent {
+            id: node.fingerprint,
+            tier: level.tier(),
+            change: change(),
+        });
     }
 
-    pub(crate) fn take(&mut self) -> Events {
-        Events {
+    pub(crate) fn take(&mut self) -> CacheEvents {
+        CacheEvents {
             events: std::mem::take(&mut self.events).into(),
             missed: std::mem::take(&mut self.missed),
         }

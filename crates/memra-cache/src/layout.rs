@@ -156,8 +156,8 @@ impl Layout {
         &self.0.page
     }
 
-    pub(crate) fn plane(&self, index: usize) -> Result<&Plane> {
-        self.planes().get(index).ok_or(Error::NoSuchPlane { index, planes: self.planes().len() })
+    pub(crate) fn plane(&self, number: usize) -> Result<&Plane> {
+        self.planes().get(number).ok_or(Error::NoSuchPlane { number, planes: self.planes().len() })
     }
 
     /// Whether memory described for `other` suits this layout too.

@@ -20,13 +20,13 @@ use parking_lot::Condvar;
 #[cfg(feature = "redis")]
 pub use remote::RedisStore;
 pub(crate) use remote::Remote;
-pub use remote::{SharedStore, StoreError};
+pub use remote::{RemoteError, RemoteStore};
 use spill::Spiller;
 pub(crate) use spill::{Chain, warm_leaves};
 
 use crate::book::NodeRef;
 use crate::shared::Shared;
-use crate::{Cache, Result, Tier};
+use crate::{Cache, Error, Result, Tier};
 
 pub(crate) struct Lower {
     pub(crate) disk: Option<(Arc<Disk>, Workers)>,
@@ -69,41 +69,29 @@ impl Lower {
     }
 }
 
-/// What a [`flush`](Cache::flush) achieved.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Flushed {
-    unwritten: u64,
-}
-
-impl Flushed {
-    /// How many prompts a tier could not take whole: it failed, or they are larger than its budget.
-    pub fn unwritten_prompts(&self) -> u64 {
-        self.unwritten
-    }
-}
-
 impl Cache {
-    /// Writes every resident entry that the disk and shared tiers lack, and syncs the disk.
+    /// Writes every resident entry that the disk and remote tiers lack, and syncs the disk.
     ///
     /// It blocks, and unlike the writes that follow each store it never gives up for being behind.
-    /// The most recently used entries go last, so they are what a smaller disk keeps.
-    pub fn flush(&self) -> Result<Flushed> {
+    /// The most recently used entries go last, so they are what a smaller disk keeps. After
+    /// [`Error::Unwritten`], all the rest has been written.
+    pub fn flush(&self) -> Result<()> {
         self.settle()?;
         let (shared, lower) = (&self.shared, &self.shared.lower);
         let leaves = warm_leaves(&shared.book.lock());
-        let mut unwritten = 0;
+        let mut short = None;
         for spiller in &lower.spillers {
             let before = spiller.drain().unwrap_or(0);
             leaves.iter().rev().for_each(|&leaf| spiller.queue(shared, leaf));
-            unwritten += spiller.drain().map_or(leaves.len() as u64, |total| total - before);
+            let prompts = spiller.drain().map_or(leaves.len() as u64, |total| total - before);
+            if prompts > 0 {
+                short.get_or_insert(Error::Unwritten { tier: spiller.tier, prompts });
+            }
         }
-        if let Some((disk, _)) = &lower.disk
-            && let Err(error) = disk.sync()
-        {
-            shared.count_error(Tier::Disk, &error);
-            unwritten = leaves.len() as u64;
+        if let Some((disk, _)) = &lower.disk {
+            disk.sync().inspect_err(|error| shared.count_error(Tier::Disk, error))?;
         }
-        Ok(Flushed { unwritten })
+        short.map_or(Ok(()), Err)
     }
 }
 

@@ -1,9 +1,23 @@
-//! Handing device memory back to the engine, and taking it again.
+//! Emptying device memory, handing it back to the engine, and taking it again.
 
+use crate::book::Level;
 use crate::memory::{DeviceMemory, Slabs};
 use crate::{Cache, Error, Result};
 
 impl Cache {
+    /// Empties the device tier of all that is not leased, into the host tier as far as that has
+    /// room. The memory stays the cache's. Blocks while entries move.
+    pub fn demote(&self) -> Result<()> {
+        self.shared.check_alive()?;
+        self.shared.reap();
+        let mut book = self.shared.book();
+        let (_, free, evictable) = book.frame_counts(Level::Device);
+        book.evict_until_free(Level::Device, (free + evictable) as u32);
+        let last_batch = book.seal();
+        drop(book);
+        self.shared.finish_moves(last_batch)
+    }
+
     /// Frees at least `bytes` on each device, or as much as is not leased, and returns how much.
     ///
     /// The policy chooses what is demoted. Memory goes in slabs of 1/256 to 1/64 of the budget.

@@ -4,19 +4,19 @@ mod landing;
 mod layers;
 mod verdict;
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeSet, HashSet};
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
 use landing::Landing;
 pub use layers::Layers;
-use memra_core::Stream;
+use memra_core::{DeviceId, Stream};
 pub use verdict::Restored;
 pub(crate) use verdict::{Outcome, Verdict};
 
 use crate::book::Level;
+use crate::hit::entries_to;
 use crate::launch::{Action, Launch};
-use crate::lease::entries_to;
 use crate::memory::Located;
 use crate::shared::Shared;
 use crate::state::{Access, EngineSide};
@@ -24,12 +24,15 @@ use crate::{BlockTable, Cache, Error, Lease, Place, Result, Ticket};
 
 /// Several requests' restores, to go in one launch.
 ///
-/// Each needs memory of its own. Two that write the same rows would both verify, and one be lost.
+/// Each needs memory of its own. Two that start in the same place are refused. Two that overlap only
+/// further on would both verify, and one be lost.
 #[derive(Debug)]
 #[must_use = "nothing is restored until the batch is launched"]
-pub struct Batch<'a> {
+pub struct RestoreBatch<'a> {
     shared: Arc<Shared>,
     requests: Vec<Request<'a>>,
+    /// Where the copying requests' memory starts.
+    memories: HashSet<(DeviceId, u64)>,
     /// The batch of moves to wait for.
     moved_in: u64,
 }
@@ -44,8 +47,8 @@ struct Request<'a> {
 
 impl Cache {
     /// Starts a batch of restores.
-    pub fn batch<'a>(&self) -> Batch<'a> {
-        Batch::new(&self.shared)
+    pub fn batch<'a>(&self) -> RestoreBatch<'a> {
+        RestoreBatch::new(&self.shared)
     }
 }
 
@@ -62,7 +65,7 @@ impl Lease {
         place: impl Into<Place<'a>>,
         streams: impl AsRef<[Stream]>,
     ) -> Result<Ticket<Restored>> {
-        let mut batch = Batch::new(&self.shared);
+        let mut batch = RestoreBatch::new(&self.shared);
         batch.add(self, place)?;
         batch.launch_one(streams.as_ref())
     }
@@ -96,16 +99,16 @@ impl Lease {
         place: impl Into<Place<'a>>,
         streams: impl AsRef<[Stream]>,
     ) -> Result<(BlockTable, Ticket<Restored>)> {
-        let mut batch = Batch::new(&self.shared);
+        let mut batch = RestoreBatch::new(&self.shared);
         let mut lease = self;
         let table = batch.add_paged(&mut lease, place)?;
         Ok((table, batch.launch_one(streams.as_ref())?))
     }
 }
 
-impl<'a> Batch<'a> {
+impl<'a> RestoreBatch<'a> {
     fn new(shared: &Arc<Shared>) -> Self {
-        Self { shared: shared.clone(), requests: Vec::new(), moved_in: 0 }
+        Self { shared: shared.clone(), requests: Vec::new(), memories: HashSet::new(), moved_in: 0 }
     }
 
     /// Adds what [`Lease::restore`] would do. A refusal leaves the batch as it was.
@@ -153,8 +156,11 @@ impl<'a> Batch<'a> {
             lease.checkpoint(),
             Access::Write { logits: lease.is_whole_prompt() },
         )?;
-        self.moved_in = entries.iter().map(|entry| entry.moved_in).fold(self.moved_in, u64::max);
         let memory = engine.identity().filter(|_| table.is_none());
+        if !entries.is_empty() && memory.is_some_and(|memory| !self.memories.insert(memory)) {
+            return Err(Error::SameMemory);
+        }
+        self.moved_in = entries.iter().map(|entry| entry.moved_in).fold(self.moved_in, u64::max);
         Ok(Landing {
             entries,
             tokens: lease.tokens(),

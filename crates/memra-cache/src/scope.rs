@@ -25,24 +25,39 @@ impl Model {
     }
 
     /// Bytes that change whenever the weights do, such as a hash of their files. State is never
-    /// written to disk, to a shared store or to a handoff without one.
-    pub fn fingerprint(self, fingerprint: impl Into<Vec<u8>>) -> Self {
+    /// written to disk, to a remote store or to a handoff without one.
+    pub fn with_fingerprint(self, fingerprint: impl Into<Vec<u8>>) -> Self {
         Self { fingerprint: fingerprint.into(), ..self }
     }
 
     /// A number to raise when the engine changes what its planes' bytes mean.
-    pub fn layout_version(self, layout_version: u32) -> Self {
+    pub fn with_layout_version(self, layout_version: u32) -> Self {
         Self { layout_version, ..self }
     }
 
     /// Which rank this process is, where each rank has a cache of its own.
-    pub fn rank(self, rank: u32) -> Self {
+    pub fn with_rank(self, rank: u32) -> Self {
         Self { rank, ..self }
     }
 
     /// The model's name.
     pub fn name(&self) -> &str {
         &self.name
+    }
+
+    /// Its fingerprint, which is empty if it has none.
+    pub fn fingerprint(&self) -> &[u8] {
+        &self.fingerprint
+    }
+
+    /// Its layout version. The default is 0.
+    pub fn layout_version(&self) -> u32 {
+        self.layout_version
+    }
+
+    /// Its rank. The default is 0.
+    pub fn rank(&self) -> u32 {
+        self.rank
     }
 }
 
@@ -55,7 +70,7 @@ impl Model {
 /// # use memra_core::{DType, Device};
 /// # let layout = Layout::dense(&Device::cpu(), 16, 2, Attention::new(2, 8, DType::F16))?;
 /// # let cache = Cache::builder(&layout).build()?;
-/// let model = cache.load_model(Model::new("llama").fingerprint("sha256:9f2c"))?;
+/// let model = cache.load_model(Model::new("llama").with_fingerprint("sha256:9f2c"))?;
 /// let request = model.tenant("acme").adapter(0, "sha256:77a1").media(40, "sha256:0be4");
 /// # Ok::<(), memra_cache::Error>(())
 /// ```

@@ -85,10 +85,11 @@ impl Shared {
     pub(crate) fn streams(&self, given: &[Stream]) -> Result<Vec<Stream>> {
         self.check_alive()?;
         let pick = |device: &memra_core::Device| {
-            let stream = given
-                .iter()
-                .find(|stream| stream.device() == device)
-                .ok_or(Error::NoStream(device.id()))?;
+            let mut its = given.iter().filter(|stream| stream.device() == device);
+            let stream = its.next().ok_or(Error::NoStream(device.id()))?;
+            if its.any(|other| other.id() != stream.id()) {
+                return Err(Error::TwoStreams(device.id()));
+            }
             if stream.is_capturing()? {
                 Err(memra_pinned::Error::Capturing.into())
             } else {

@@ -44,7 +44,7 @@ pub struct Stats {
     pub host: TierStats,
     /// The disk tier.
     pub disk: TierStats,
-    /// The shared tier.
+    /// The remote tier.
     pub remote: TierStats,
     /// Entries copied from the host to the device.
     pub promotions: u64,

@@ -3,7 +3,7 @@
 use memra_pinned::PinnedBuf;
 
 use crate::book::Level;
-use crate::lease::entries_to;
+use crate::hit::entries_to;
 use crate::memory::Located;
 use crate::{Cache, Lease, Result};
 

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
 use candle_core::Tensor;
-use memra_cache::{Cache, Layout, Model, Plane, Restored, Scope, State};
+use memra_cache::{Attention, Cache, Layout, Model, Restored, Scope, State};
 use memra_core::Stream;
 use memra_sampler::{Batch, Request, Sampler, Settings};
 
@@ -47,7 +47,7 @@ pub struct Engine {
     pipeline: Pipeline,
     /// The model's keys and values, in the order of the layout's planes.
     planes: Vec<Registered>,
-    /// candle's stream on each device.
+    /// candle's stream for each layer.
     streams: Vec<Stream>,
     cache: Cache,
     scope: Scope,
@@ -60,26 +60,24 @@ impl Engine {
         ensure!((2..=MOST_CONTEXT).contains(&context), "the context is 2 to {MOST_CONTEXT} tokens");
         let pipeline = Pipeline::load(weights, options)?;
 
-        let (mut described, mut planes, mut streams) = (Vec::new(), Vec::new(), Vec::new());
-        for (number, (backend, tensor)) in pipeline.state().enumerate() {
-            let name = format!("{}.{}", ["k", "v"][number % 2], number / 2);
-            let (dtype, row) = (glue::dtype(backend.dtype)?, config.kv_heads() * config.head_dim());
-            described.push(Plane::rows(name, backend.stream.device(), dtype, row));
-            planes.push(backend.register(tensor)?);
-            streams.push(backend.stream.clone());
-        }
-        streams.dedup_by_key(|stream| stream.id());
-        let layout = Layout::new(PAGE_TOKENS, described)?;
+        let dtype = glue::dtype(pipeline.last().dtype)?;
+        let attention = Attention::new(config.kv_heads(), config.head_dim(), dtype);
+        let streams: Vec<_> =
+            pipeline.state().step_by(2).map(|(backend, _)| backend.stream.clone()).collect();
+        let layout = Layout::pipelined(streams.iter().map(Stream::device), PAGE_TOKENS, attention)?;
+        let planes = pipeline.state().map(|(backend, tensor)| backend.register(tensor));
+        let planes = planes.collect::<Result<_>>()?;
 
         let context_bytes = layout.page_bytes() * context.div_ceil(PAGE_TOKENS) as u64;
         let mut cache = Cache::builder(&layout)
-            .device_budget(2 * context_bytes / streams.len() as u64)
+            .device_budget(2 * context_bytes / layout.devices().len() as u64)
             .host_budget(2 * context_bytes);
         if let Some(folder) = &options.disk {
             cache = cache.disk(folder, (16 * context_bytes).max(1 << 30));
         }
         let cache = cache.build()?;
-        let scope = cache.load_model(Model::new("llama").fingerprint(&*weights.fingerprint))?;
+        let scope =
+            cache.load_model(Model::new("llama").with_fingerprint(&*weights.fingerprint))?;
         let sampler = Sampler::builder(config.vocab_size).build(&pipeline.last().stream)?;
         Ok(Self { config, context, pipeline, planes, streams, cache, scope, sampler })
     }

@@ -68,7 +68,7 @@ impl Engine {
     /// Builds a cache that holds the prompt.
     pub(super) fn cached(&mut self, builder: Builder) -> Result<(Cache, Scope)> {
         let cache = builder.build()?;
-        let scope = cache.load_model(Model::new("bench").fingerprint("random"))?;
+        let scope = cache.load_model(Model::new("bench").with_fingerprint("random"))?;
         ensure!(self.store(&cache, &scope)? == self.tokens().len(), "the prompt does not fit");
         Ok((cache, scope))
     }

@@ -1,4 +1,4 @@
-//! The disk and shared tiers. The engine is on the GPU if there is one, and files are under `TMPDIR`.
+//! The disk and remote tiers. The engine is on the GPU if there is one, and files are under `TMPDIR`.
 
 use std::fs::File;
 use std::io::{Read, Write};
@@ -16,7 +16,7 @@ use tempfile::{TempDir, tempdir};
 
 use super::engine::{Engine, GIB, PAGE_TOKENS, llama};
 use super::lookups::number_prompt;
-use crate::harness::{Figure, medians, seconds};
+use crate::harness::{Figure, median, medians, seconds};
 
 const DISK_BYTES: usize = 2 * GIB;
 const CALL_BYTES: usize = 8 << 20;
@@ -73,8 +73,14 @@ pub(super) fn spill_disk() -> Result<Figure> {
     Ok(Figure::bandwidth(DISK_BYTES, ours, baseline))
 }
 
-/// Payloads are written and read directly, so the page cache never has them. Headers are dropped
-/// from it before each run.
+/// Drops a flushed store's records from the page cache.
+fn uncache(folder: &TempDir) -> Result<()> {
+    for record in folder.path().join("records").read_dir()? {
+        rustix::fs::fadvise(File::open(record?.path())?, 0, None, rustix::fs::Advice::DontNeed)?;
+    }
+    Ok(())
+}
+
 pub(super) fn restore_disk() -> Result<Figure> {
     let (mut engine, folder, mut buffer) = (engine(DISK_BYTES)?, tempdir()?, random_buffer()?);
     let ((cache, scope), plain) =
@@ -83,14 +89,7 @@ pub(super) fn restore_disk() -> Result<Figure> {
     write_sequentially(&plain, &buffer)?;
     let restore = || {
         cache.clear();
-        for record in folder.path().join("records").read_dir()? {
-            rustix::fs::fadvise(
-                File::open(record?.path())?,
-                0,
-                None,
-                rustix::fs::Advice::DontNeed,
-            )?;
-        }
+        uncache(&folder)?;
         seconds(|| engine.restore(&cache, &scope, Tier::Disk))
     };
     let sequential = || {
@@ -123,7 +122,7 @@ pub(super) fn restore_remote() -> Result<Figure> {
     let (cache, scope) = engine.cached(
         Cache::builder(&engine.layout).host_budget(GIB as u64).remote(RedisStore::new(&url)?),
     )?;
-    ensure!(cache.flush()?.unwritten_prompts() == 0, "the server did not take everything");
+    cache.flush()?;
     let mut connection = redis::Client::open(url)?.get_connection()?;
     let keys: Vec<String> = redis::cmd("KEYS").arg("*").query(&mut connection)?;
     let restore = || {
@@ -154,7 +153,7 @@ pub(super) fn reopen_growth() -> Result<Figure> {
     let open = || Cache::builder(&layout).host_budget(1 << 20).disk(folder.path(), 1 << 40).build();
     let mut microseconds_a_page = |prompts: std::ops::Range<u32>| -> Result<f64> {
         let (cache, pages) = (open()?, prompts.end as usize * PROMPT_PAGES);
-        let scope = cache.load_model(Model::new("bench").fingerprint("random"))?;
+        let scope = cache.load_model(Model::new("bench").with_fingerprint("random"))?;
         for number in prompts {
             number_prompt(&mut engine.prompt, number);
             engine.store(&cache, &scope)?;
@@ -163,15 +162,12 @@ pub(super) fn reopen_growth() -> Result<Figure> {
         cache.flush()?;
         drop(cache);
         let reopen = || {
-            open().map_err(Into::into).and_then(|cache| {
-                Some(cache)
-                    .filter(|cache| cache.stats().disk.entries == pages as u64)
-                    .context("pages are missing")
-            })
+            let cache = open()?;
+            ensure!(cache.stats().disk.entries == pages as u64, "pages are missing");
+            Ok(cache)
         };
-        Ok(crate::harness::median((0..3).map(|_| seconds(reopen)).collect::<Result<_>>()?)
-            / pages as f64
-            * 1e6)
+        let times = (0..3).map(|_| uncache(&folder).and_then(|()| seconds(reopen)));
+        Ok(median(times.collect::<Result<_>>()?) / pages as f64 * 1e6)
     };
     let baseline = microseconds_a_page(0..200)?;
     Ok(Figure::cost(microseconds_a_page(200..2000)?, baseline, "us"))

@@ -21,7 +21,7 @@ pub(crate) struct Node {
     pub(super) hinted: bool,
     /// The lower tier that it was fetched from, until a restore has verified it.
     pub(crate) came_from: Option<Tier>,
-    /// Whether it was computed here and has not been written to the shared tier.
+    /// Whether it was computed here and has not been written to the remote tier.
     pub(crate) own_work: bool,
     /// The low bits of the number of the last visit.
     pub(super) visited: u32,

@@ -100,7 +100,7 @@ impl Book {
         Frames::take(&mut self.tiers[level as usize].extents, count)
     }
 
-    pub(super) fn evict_until_free(&mut self, level: Level, frames: u32) {
+    pub(crate) fn evict_until_free(&mut self, level: Level, frames: u32) {
         while self.tiers[level as usize].extents.free() < frames as usize {
             self.evict(level, None);
         }

@@ -32,7 +32,7 @@ pub struct Exported {
     pub entries: u64,
     /// The size of the stream.
     pub bytes: u64,
-    /// Prompts left out because their model has no [fingerprint](crate::Model::fingerprint).
+    /// Prompts left out because their model has no [fingerprint](crate::Model::with_fingerprint).
     pub unfingerprinted: u64,
 }
 

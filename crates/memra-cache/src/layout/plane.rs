@@ -88,7 +88,7 @@ impl Plane {
         Self { lookahead: tokens, ..self }
     }
 
-    /// Which layer reads the plane, for [restoring by layer](crate::Batch::launch_by_layer). The
+    /// Which layer reads the plane, for [restoring by layer](crate::RestoreBatch::launch_by_layer). The
     /// default is 0.
     pub fn layer(self, layer: usize) -> Self {
         Self { layer, ..self }

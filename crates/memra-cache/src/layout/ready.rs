@@ -45,7 +45,28 @@ impl Layout {
         layers: usize,
         attention: Attention,
     ) -> Result<Self> {
-        Self::new(page_tokens, (0..layers).flat_map(|layer| attention.planes(device, layer, "")))
+        Self::pipelined(std::iter::repeat_n(device, layers), page_tokens, attention)
+    }
+
+    /// Like [`dense`](Self::dense), with the layers spread over pipeline stages: `layers` gives
+    /// each one's device.
+    ///
+    /// ```
+    /// # use memra_cache::{Attention, Layout};
+    /// # use memra_core::{DType, Device};
+    /// let stages = [Device::separate_cpu(), Device::separate_cpu()];
+    /// let layers = (0..32).map(|layer| &stages[layer / 16]);
+    /// let layout = Layout::pipelined(layers, 16, Attention::new(8, 128, DType::BF16))?;
+    /// assert_eq!(layout.planes()[2 * 16].device(), &stages[1]);
+    /// # Ok::<(), memra_cache::Error>(())
+    /// ```
+    pub fn pipelined<'a>(
+        layers: impl IntoIterator<Item = &'a Device>,
+        page_tokens: usize,
+        attention: Attention,
+    ) -> Result<Self> {
+        let planes = |(layer, device)| attention.planes(device, layer, "");
+        Self::new(page_tokens, layers.into_iter().enumerate().flat_map(planes))
     }
 
     /// A layer for each item of `layers`: attention, or `None` for a recurrent one. Layer `n` has

@@ -83,10 +83,10 @@ impl Prefetch {
 }
 
 impl Cache {
-    /// Starts bringing the longest hit for `prompt` from the disk and shared tiers into the host
-    /// tier, for a later [`lookup`](Self::lookup). The shared tier is given up on after `timeout`.
+    /// Starts bringing the longest hit for `prompt` from the disk and remote tiers into the host
+    /// tier, for a later [`lookup`](Self::lookup). The remote tier is given up on after `timeout`.
     ///
-    /// A lookup finds the disk by itself, but only a prefetch asks the shared tier.
+    /// A lookup finds the disk by itself, but only a prefetch asks the remote tier.
     pub fn prefetch(&self, scope: &Scope, prompt: &[u32], timeout: Duration) -> Result<Prefetch> {
         let (shared, prompt) = (&self.shared, self.prompt(scope, prompt)?);
         let ((waiter, tasks), deadline) = (bounded(0), after(timeout));

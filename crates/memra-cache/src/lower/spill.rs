@@ -59,7 +59,7 @@ impl Spiller {
                             sink.write(&shared, &mut chain, &mut readers)
                         });
                         // A store that hangs costs a backlog one wait, not one for each prompt.
-                        if matches!(written, Err(Error::Store(_)))
+                        if matches!(written, Err(Error::Remote(_)))
                             && start.elapsed() >= shared.lower.patience
                         {
                             resting_until = super::after(shared.lower.patience);

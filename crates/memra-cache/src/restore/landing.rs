@@ -7,11 +7,11 @@ use memra_pinned::Checksum;
 
 use super::{Outcome, Restored, Verdict};
 use crate::book::{Level, NodeRef, Role};
+use crate::hit::{Hit, tokens_by_tier};
 use crate::launch::Flight;
-use crate::lease::tokens_by_tier;
 use crate::paged::Blocks;
 use crate::shared::{Entry, Hold, Shared};
-use crate::{Lease, Ticket, Tier};
+use crate::{Ticket, Tier};
 
 /// One request's restore.
 #[derive(Debug)]
@@ -86,7 +86,7 @@ impl Landing {
         let good = results.iter().take_while(|&&result| result == Some(true)).count();
         let failed = good < self.entries.len() || self.shortened;
         let tokens = if good < self.entries.len() {
-            Lease::tokens_without_checkpoint(shared, good, self.tokens - 1)
+            Hit::tokens_without_checkpoint(shared, good, self.tokens - 1)
         } else {
             self.tokens
         };

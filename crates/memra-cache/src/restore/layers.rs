@@ -4,7 +4,7 @@ use memra_core::{Event, Stream};
 
 use crate::Result;
 
-/// When each layer of a restore will have arrived. See [`Batch::launch_by_layer`](super::Batch).
+/// When each layer of a restore will have arrived. See [`RestoreBatch::launch_by_layer`](super::RestoreBatch).
 #[derive(Clone, Debug, Default)]
 pub struct Layers {
     /// An event for each device.

@@ -162,7 +162,7 @@ fn a_view_that_does_not_suit_its_plane_is_refused() {
         PlaneProblem::Shape(_)
     ));
     let beyond = State::new(&layout).bind(2, ours.view_mut(DType::F16, &[4, 24]).unwrap());
-    assert!(matches!(beyond, Err(Error::NoSuchPlane { index: 2, planes: 2 })));
+    assert!(matches!(beyond, Err(Error::NoSuchPlane { number: 2, planes: 2 })));
 }
 
 #[test]

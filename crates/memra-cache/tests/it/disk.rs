@@ -47,11 +47,11 @@ on_every_pair! {
         let (cache, scope) = open(on_disk(&layout, folder.path(), 1 << 20));
         engine_of_everything(&layout).store(&cache, &scope, &text(1, 15));
         let digest = cache.lookup(&scope, &prompt).unwrap().audit_digest().unwrap();
-        assert_eq!(cache.flush().unwrap().unwritten_prompts(), 0);
+        cache.flush().unwrap();
         drop(cache);
 
         let (cache, scope) = open(on_disk(&layout, folder.path(), 1 << 20));
-        assert_eq!((cache.probe(&scope, &prompt).unwrap().tokens_in(Tier::Disk), cache.stats().host.entries), (14, 0));
+        assert_eq!((cache.probe(&scope, &prompt).unwrap().tokens_from(Tier::Disk), cache.stats().host.entries), (14, 0));
         assert_eq!(engine_of_everything(&layout).restore(&cache, &scope, &prompt).tokens_from(Tier::Disk), 14);
         assert_eq!(cache.lookup(&scope, &prompt).unwrap().audit_digest().unwrap(), digest);
         assert_idle(&cache);
@@ -145,9 +145,44 @@ fn a_folder_that_cannot_be_written_still_serves_and_counts_its_failures() {
     // Unlike permissions, this stops root too.
     fs::remove_dir(folder.path().join("incoming")).unwrap();
     engine.store(&cache, &scope, &text(2, 16));
-    assert!(cache.flush().unwrap().unwritten_prompts() > 0 && cache.stats().disk.errors > 0);
+    assert!(
+        matches!(cache.flush(), Err(Error::Unwritten { tier: Tier::Disk, prompts: 1, .. }))
+            && cache.stats().disk.errors > 0
+    );
     cache.clear();
     assert_eq!([1, 2].map(|name| engine.hit(&cache, &scope, &text(name, 16))), [16, 0]);
+}
+
+#[test]
+fn a_disk_that_fills_keeps_the_pages_before_and_takes_the_rest_when_it_has_room() {
+    let (layout, folder) = (dense(&Device::cpu()), tempdir().unwrap());
+    let third = four_pages(&layout, folder.path()).remove(2);
+    let ((cache, scope), mut engine) =
+        (open(on_disk(&layout, folder.path(), 1 << 20)), Engine::new(&layout));
+    cache.purge("").unwrap();
+    // Every write to this device finds no space.
+    let incoming = folder.path().join("incoming").join(third.file_name().unwrap());
+    std::os::unix::fs::symlink("/dev/full", incoming).unwrap();
+    engine.store(&cache, &scope, &text(1, 16));
+    cache.settle().unwrap();
+    assert_eq!((records(folder.path()).len(), cache.stats().disk.errors), (2, 1));
+    cache.flush().unwrap();
+    cache.clear();
+    assert_eq!(engine.hit(&cache, &scope, &text(1, 16)), 16);
+}
+
+#[test]
+fn a_store_large_enough_for_several_readers_reopens_whole() {
+    let (layout, folder) = (dense(&Device::cpu()), tempdir().unwrap());
+    let ((cache, scope), mut engine) =
+        (open(on_disk(&layout, folder.path(), 1 << 30)), Engine::new(&layout));
+    let tenant = |scope: &memra_cache::Scope, name: u32| scope.tenant((name % 3).to_string());
+    (0..30).for_each(|name| _ = engine.store(&cache, &tenant(&scope, name), &text(name, 200)));
+    cache.flush().unwrap();
+    drop(cache);
+    let (cache, scope) = open(on_disk(&layout, folder.path(), 1 << 30));
+    assert_eq!((cache.stats().disk.entries, cache.stats().disk.errors), (1500, 0));
+    assert!((0..30).all(|name| engine.hit(&cache, &tenant(&scope, name), &text(name, 200)) == 200));
 }
 
 #[test]
@@ -178,7 +213,7 @@ fn other_weights_tenants_and_layouts_get_nothing_after_a_restart() {
     assert_eq!(scopes(&scope).map(|scope| engine.hit(&cache, &scope, &text(1, 8))), [8, 0, 8]);
     let strangers = [scope.tenant("b"), scope.tenant("../a").adapter(0, "v2")];
     assert_eq!(strangers.map(|scope| engine.hit(&cache, &scope, &text(1, 8))), [0, 0]);
-    let retrained = cache.load_model(Model::new("model").fingerprint("new weights")).unwrap();
+    let retrained = cache.load_model(Model::new("model").with_fingerprint("new weights")).unwrap();
     assert_eq!(
         [retrained, scope].map(|scope| engine.hit(&cache, &scope.tenant("../a"), &text(1, 8))),
         [0, 0]
@@ -231,6 +266,24 @@ fn the_budget_and_the_quotas_hold_on_disk_and_when_the_budget_shrinks() {
 
 const FOLDER: &str = "MEMRA_TEST_FOLDER";
 
+fn test_process(name: &str, folder: &Path) -> Command {
+    let mut command = Command::new(std::env::current_exe().unwrap());
+    command
+        .args([name, "--exact", "--ignored", "--nocapture"])
+        .env(FOLDER, folder)
+        .stdout(Stdio::piped());
+    command
+}
+
+#[test]
+#[ignore = "the process that keeps a folder from another test"]
+fn holder() {
+    let Some(folder) = std::env::var_os(FOLDER) else { return };
+    let _cache = open(on_disk(&dense(&Device::cpu()), folder.as_ref(), 1 << 20));
+    println!("holding");
+    std::io::stdin().read_line(&mut String::new()).unwrap();
+}
+
 #[test]
 #[ignore = "the process that another test kills"]
 fn writer() {
@@ -251,11 +304,7 @@ fn killed_at_any_moment_a_store_reopens_with_what_was_written_and_nothing_torn()
     let (layout, folder, mut rng) =
         (hybrid(&Device::cpu()), tempdir().unwrap(), fastrand::Rng::with_seed(1));
     for _ in 0..200 {
-        let mut command = Command::new(std::env::current_exe().unwrap());
-        let command = command
-            .args(["disk::writer", "--exact", "--ignored", "--nocapture"])
-            .env(FOLDER, folder.path());
-        let mut child = command.stdout(Stdio::piped()).spawn().unwrap();
+        let mut child = test_process("disk::writer", folder.path()).spawn().unwrap();
         let lines = BufReader::new(child.stdout.take().unwrap()).lines();
         let mut written = lines
             .map_while(Result::ok)
@@ -275,6 +324,19 @@ fn killed_at_any_moment_a_store_reopens_with_what_was_written_and_nothing_torn()
         assert_eq!((cache.stats().disk.errors, cache.stats().checksum_failures), (0, 0));
     }
     assert!(verify_disk(folder.path()).unwrap().damaged.is_empty());
+}
+
+#[test]
+fn a_folder_is_refused_while_another_process_has_it() {
+    let (layout, folder) = (dense(&Device::cpu()), tempdir().unwrap());
+    let mut holder =
+        test_process("disk::holder", folder.path()).stdin(Stdio::piped()).spawn().unwrap();
+    let mut lines = BufReader::new(holder.stdout.take().unwrap()).lines();
+    assert!(lines.any(|line| line.unwrap().ends_with("holding")));
+    assert!(matches!(on_disk(&layout, folder.path(), 1 << 20).build(), Err(Error::FolderInUse(_))));
+    // Waiting closes its input.
+    assert!(holder.wait().unwrap().success());
+    on_disk(&layout, folder.path(), 1 << 20).build().unwrap();
 }
 
 #[test]

@@ -45,14 +45,14 @@ pub(crate) fn sized(layout: &Layout, device_pages: u64, host_pages: u64) -> Buil
 
 pub(crate) fn open(builder: Builder) -> (Cache, Scope) {
     let cache = builder.build().unwrap();
-    let scope = cache.load_model(Model::new("model").fingerprint("weights")).unwrap();
+    let scope = cache.load_model(Model::new("model").with_fingerprint("weights")).unwrap();
     (cache, scope)
 }
 
 /// Tokens of a hit on all of `tokens`, by tier.
 pub(crate) fn cached(cache: &Cache, scope: &Scope, tokens: &[u32]) -> (usize, usize) {
     let probe = cache.probe(scope, &and_next(tokens)).unwrap();
-    (probe.tokens_in(Tier::Device), probe.tokens_in(Tier::Host))
+    (probe.tokens_from(Tier::Device), probe.tokens_from(Tier::Host))
 }
 
 /// Nothing is leased or lost.

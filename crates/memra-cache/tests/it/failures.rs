@@ -151,6 +151,23 @@ on_every_backend! {
         assert_eq!(cached(&cache, &scope, &text(1, 20)), (0, 8));
     }
 
+    fn memory_or_streams_that_would_race_are_refused(rig) {
+        let layout = dense(rig.device());
+        let ((cache, scope), mut engine) = (open(sized(&layout, 8, 0)), Engine::new(&layout));
+        (1..=2).for_each(|name| _ = engine.store(&cache, &scope, &text(name, 8)));
+        let [mut first, mut second] = [1, 2].map(|name| cache.lookup(&scope, &text(name, 9)).unwrap());
+        let [one, other] = [(); 2].map(|()| rig.device().stream().unwrap());
+        let state = engine.state();
+        let refused = cache.store(&scope, &text(3, 8), &state, [one.clone(), other]);
+        assert!(matches!(refused, Err(memra_cache::Error::TwoStreams(_))));
+
+        let mut batch = cache.batch();
+        batch.add(&mut first, &state).unwrap();
+        assert!(matches!(batch.add(&mut second, &state), Err(memra_cache::Error::SameMemory)));
+        let restored = batch.launch([one.clone(), one]).unwrap().wait().unwrap();
+        assert_eq!(restored.iter().map(|restored| restored.tokens()).collect::<Vec<_>>(), [8]);
+    }
+
     fn the_hits_of_one_batch_do_not_take_each_others_frames_as_they_are_promoted(rig) {
         let layout = dense(rig.device());
         let (cache, scope) = open(sized(&layout, 2, 2).eviction(memra_cache::Eviction::Lru));

@@ -147,7 +147,7 @@ fn records_for_something_else_are_skipped_with_the_reason_and_leak_nothing() {
         (sized(&layout, 0, 64).tenant_share(0.0), "weights", Skip::NoRoom, 2),
     ] {
         let cache = builder.build().unwrap();
-        let _scope = cache.load_model(Model::new("model").fingerprint(fingerprint)).unwrap();
+        let _scope = cache.load_model(Model::new("model").with_fingerprint(fingerprint)).unwrap();
         assert_eq!(
             (
                 cache.import(&stream[..]).finish().unwrap().skipped[&reason],

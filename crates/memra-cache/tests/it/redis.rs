@@ -4,7 +4,7 @@ use std::net::{TcpListener, TcpStream};
 use std::process::{Child, Command, Stdio};
 use std::time::{Duration, Instant};
 
-use memra_cache::{RedisStore, SharedStore};
+use memra_cache::{RedisStore, RemoteStore};
 use memra_core::Device;
 
 use crate::engine::{Engine, and_next, assert_idle, dense, text};
@@ -78,7 +78,8 @@ fn one_server_with_the_least_limits_shares_and_expires() {
 fn gives_up_on_a_stall(store: &RedisStore, servers: &[Server]) {
     let within = |milliseconds| Instant::now() + Duration::from_millis(milliseconds);
     store.touch(&["key"], within(20_000)).unwrap();
-    servers.iter().for_each(|server| _ = server.say(&["client", "pause", "600000"]));
+    // The servers still answer a ping, and stall only once the batch is under way.
+    servers.iter().for_each(|server| _ = server.say(&["client", "pause", "600000", "write"]));
     let limit = within(60_000);
     assert!(store.touch(&["key"; 1000], within(200)).is_err() && Instant::now() < limit);
 }
@@ -101,7 +102,34 @@ fn a_cluster_of_three_shares() {
     });
     is_shared(|| nodes[1].store());
     assert!(nodes.iter().all(|node| node.say(&["dbsize"]).trim() != "0"));
+    follows_a_slot_that_moves(&nodes);
     gives_up_on_a_stall(&nodes[1].store(), &nodes);
+}
+
+/// `bar` is in slot 5061, which passes from the second node to the third.
+fn follows_a_slot_that_moves(nodes: &[Server; 3]) {
+    let (store, [_, from, to]) = (nodes[0].store(), nodes);
+    let [from_id, to_id] = [from, to].map(|node| node.say(&["cluster", "myid"]).trim().to_owned());
+    let deadline = Instant::now() + Duration::from_secs(60);
+    let read = || store.get(&["bar", "absent", "bar"], deadline).unwrap();
+    let twice = |value: &[u8]| [Some(value.to_vec()), None, Some(value.to_vec())];
+    assert_eq!(read(), [None, None, None]);
+    from.say(&["flushall"]);
+    to.say(&["cluster", "setslot", "5061", "importing", &from_id]);
+    from.say(&["cluster", "setslot", "5061", "migrating", &to_id]);
+    store.put(&[("bar", b"on the way")], deadline).unwrap();
+    assert_eq!(to.say(&["cluster", "countkeysinslot", "5061"]).trim(), "1");
+    assert_eq!(read(), twice(b"on the way"));
+    nodes
+        .iter()
+        .rev()
+        .for_each(|node| _ = node.say(&["cluster", "setslot", "5061", "node", &to_id]));
+    assert_eq!(read(), twice(b"on the way"));
+
+    // Once it has the new map, no node is asked for another's key.
+    nodes.iter().for_each(|node| _ = node.say(&["config", "resetstat"]));
+    assert_eq!(read(), twice(b"on the way"));
+    assert!(nodes.iter().all(|node| !node.say(&["info", "errorstats"]).contains("MOVED")));
 }
 
 #[test]
@@ -159,7 +187,7 @@ fn a_server_killed_mid_restore_or_full_is_a_miss_and_the_tier_comes_back() {
     let ((cache, scope), mut engine) = (machine(&wide(), server.store()), Engine::new(&wide()));
     for delay in [0, 2, 8] {
         engine.store(&cache, &scope, &tokens);
-        eventually(|| cache.flush().unwrap().unwritten_prompts() == 0);
+        eventually(|| cache.flush().is_ok());
         assert_eq!(from_remote(&mut engine, (&cache, &scope), &tokens), 240);
         cache.clear();
         let (prefetch, port) = (
@@ -177,11 +205,7 @@ fn a_server_killed_mid_restore_or_full_is_a_miss_and_the_tier_comes_back() {
     std::thread::sleep(Duration::from_millis(600));
     let errors = cache.stats().remote.errors;
     engine.store(&cache, &scope, &tokens);
-    assert!(
-        cache.flush().unwrap().unwritten_prompts() > 0
-            && cache.stats().remote.errors > errors
-            && errors > 0
-    );
+    assert!(cache.flush().is_err() && cache.stats().remote.errors > errors && errors > 0);
     assert!(from_remote(&mut engine, (&cache, &scope), &tokens) < 240);
     assert_idle(&cache);
 }

@@ -1,11 +1,11 @@
-//! The shared tier, on a store in this process.
+//! The remote tier, on a store in this process.
 
 use std::collections::HashMap;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
-use memra_cache::{Cache, Layout, Model, Plane, Scope, SharedStore, StoreError, Tier};
+use memra_cache::{Cache, Layout, Model, Plane, RemoteError, RemoteStore, Scope, Tier};
 use memra_core::{DType, Device};
 
 use crate::engine::{Engine, and_next, assert_idle, dense, open, text};
@@ -21,32 +21,32 @@ impl Map {
     fn with<T>(
         &self,
         act: impl FnOnce(&mut HashMap<String, Vec<u8>>) -> T,
-    ) -> Result<T, StoreError> {
+    ) -> Result<T, RemoteError> {
         if self.down.load(Ordering::SeqCst) {
-            Err(StoreError::new("down"))
+            Err(RemoteError::new("down"))
         } else {
             Ok(act(&mut self.values.lock().unwrap()))
         }
     }
 }
 
-impl SharedStore for Map {
-    fn get(&self, keys: &[&str], _: Instant) -> Result<Vec<Option<Vec<u8>>>, StoreError> {
+impl RemoteStore for Map {
+    fn get(&self, keys: &[&str], _: Instant) -> Result<Vec<Option<Vec<u8>>>, RemoteError> {
         self.with(|values| keys.iter().map(|key| values.get(*key).cloned()).collect())
     }
 
-    fn put(&self, new: &[(&str, &[u8])], _: Instant) -> Result<(), StoreError> {
+    fn put(&self, new: &[(&str, &[u8])], _: Instant) -> Result<(), RemoteError> {
         self.with(|values| {
             values.extend(new.iter().map(|(key, value)| (key.to_string(), value.to_vec())))
         })
     }
 
-    fn touch(&self, keys: &[&str], _: Instant) -> Result<Vec<bool>, StoreError> {
+    fn touch(&self, keys: &[&str], _: Instant) -> Result<Vec<bool>, RemoteError> {
         self.with(|values| keys.iter().map(|key| values.contains_key(*key)).collect())
     }
 }
 
-pub(crate) fn machine(layout: &Layout, store: impl SharedStore) -> (Cache, Scope) {
+pub(crate) fn machine(layout: &Layout, store: impl RemoteStore) -> (Cache, Scope) {
     open(Cache::builder(layout).device_budget(16 << 10).host_budget(64 << 20).remote(store))
 }
 
@@ -66,14 +66,14 @@ pub(crate) fn from_remote(
 }
 
 /// What one machine stores, another of the same tenant and weights hits, until it is purged.
-pub(crate) fn is_shared<S: SharedStore>(store: impl Fn() -> S) {
+pub(crate) fn is_shared<S: RemoteStore>(store: impl Fn() -> S) {
     let sharded = everything(&[Device::cpu(), Device::separate_cpu()]);
     for (mut engine, len, hit) in
         [(engine_of_everything(&sharded), 15, 14), (Engine::new(&wide()), 130, 128)]
     {
         let [(first, ours), (second, theirs)] = [(); 2].map(|()| machine(&engine.layout, store()));
         engine.store(&first, &ours.tenant("a"), &text(1, len));
-        assert_eq!(first.flush().unwrap().unwritten_prompts(), 0);
+        first.flush().unwrap();
         assert_eq!(
             ["a", "b"].map(|tenant| from_remote(
                 &mut engine,
@@ -82,7 +82,8 @@ pub(crate) fn is_shared<S: SharedStore>(store: impl Fn() -> S) {
             )),
             [hit, 0]
         );
-        let retrained = first.load_model(Model::new("model").fingerprint("new weights")).unwrap();
+        let retrained =
+            first.load_model(Model::new("model").with_fingerprint("new weights")).unwrap();
         assert_eq!(from_remote(&mut engine, (&first, &retrained.tenant("a")), &text(1, len)), 0);
         first.purge("a").unwrap();
         assert_eq!(from_remote(&mut engine, (&second, &theirs.tenant("a")), &text(1, len)), 0);
@@ -129,9 +130,9 @@ fn a_store_that_is_down_or_slow_is_a_miss_and_a_counter_and_comes_back() {
     let ((cache, scope), mut engine) = (machine(&layout, map.clone()), Engine::new(&layout));
     map.down.store(true, Ordering::SeqCst);
     engine.store(&cache, &scope, &text(1, 12));
-    assert!(cache.flush().unwrap().unwritten_prompts() > 0 && cache.purge("other").is_err());
+    assert!(cache.flush().is_err() && cache.purge("other").is_err());
     map.down.store(false, Ordering::SeqCst);
-    assert!(cache.flush().unwrap().unwritten_prompts() == 0 && cache.stats().remote.errors > 0);
+    assert!(cache.flush().is_ok() && cache.stats().remote.errors > 0);
 
     cache.clear();
     let stalled = map.values.lock().unwrap();
@@ -144,19 +145,19 @@ fn a_store_that_is_down_or_slow_is_a_miss_and_a_counter_and_comes_back() {
 /// Answers nothing until the deadline.
 struct Hung(Arc<AtomicUsize>);
 
-impl SharedStore for Hung {
-    fn get(&self, _: &[&str], deadline: Instant) -> Result<Vec<Option<Vec<u8>>>, StoreError> {
+impl RemoteStore for Hung {
+    fn get(&self, _: &[&str], deadline: Instant) -> Result<Vec<Option<Vec<u8>>>, RemoteError> {
         self.0.fetch_add(1, Ordering::SeqCst);
         std::thread::sleep(deadline.saturating_duration_since(Instant::now()));
-        Err(StoreError::new("hung"))
+        Err(RemoteError::new("hung"))
     }
 
-    fn put(&self, _: &[(&str, &[u8])], _: Instant) -> Result<(), StoreError> {
-        Err(StoreError::new("hung"))
+    fn put(&self, _: &[(&str, &[u8])], _: Instant) -> Result<(), RemoteError> {
+        Err(RemoteError::new("hung"))
     }
 
-    fn touch(&self, _: &[&str], _: Instant) -> Result<Vec<bool>, StoreError> {
-        Err(StoreError::new("hung"))
+    fn touch(&self, _: &[&str], _: Instant) -> Result<Vec<bool>, RemoteError> {
+        Err(RemoteError::new("hung"))
     }
 }
 
@@ -169,6 +170,6 @@ fn a_flush_does_not_wait_for_a_hung_store_once_for_each_prompt() {
     (0..100).for_each(|name| _ = engine.store(&cache, &scope, &text(name, 4)));
     cache.settle().unwrap();
     waits.store(0, Ordering::SeqCst);
-    assert_eq!(cache.flush().unwrap().unwritten_prompts(), 100);
+    assert!(matches!(cache.flush(), Err(memra_cache::Error::Unwritten { prompts: 100, .. })));
     assert!(waits.load(Ordering::SeqCst) < 50);
 }

@@ -16,7 +16,7 @@ on_every_backend! {
         let (mut lease, stream) = (cache.lookup(&old, &text(1, 17)).unwrap(), engine.streams[0].clone());
         let in_flight = cache.store(&old, &text(2, 16), &engine.state(), &stream).unwrap();
 
-        let new = cache.load_model(Model::new("model").fingerprint("weights")).unwrap();
+        let new = cache.load_model(Model::new("model").with_fingerprint("weights")).unwrap();
         assert_eq!(in_flight.wait().unwrap().tokens(), 0);
         assert_eq!(lease.restore_and_wait(&engine.state(), &stream).unwrap().tokens(), 0);
         assert_eq!(engine.store(&cache, &old, &text(3, 16)).tokens(), 0);
@@ -49,7 +49,7 @@ fn scopes_that_differ_only_in_where_a_value_sits_share_nothing() {
     let mut models = std::collections::HashMap::new();
     let mut scopes = Vec::from(fields.map(|[name, fingerprint, tenant, namespace]| {
         let model = models.entry(name).or_insert_with(|| {
-            cache.load_model(Model::new(name).fingerprint(fingerprint)).unwrap()
+            cache.load_model(Model::new(name).with_fingerprint(fingerprint)).unwrap()
         });
         model.tenant(tenant).namespace(namespace)
     }));

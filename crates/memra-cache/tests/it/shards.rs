@@ -45,7 +45,7 @@ on_every_pair! {
             let (cache, scope) = open(builder.device_budget(14 << 10));
             let (tokens, prompt) = (text(1, 15), and_next(&text(1, 15)));
             let mut digest = |tier| {
-                assert_eq!(cache.probe(&scope, &prompt).unwrap().tokens_in(tier), 14);
+                assert_eq!(cache.probe(&scope, &prompt).unwrap().tokens_from(tier), 14);
                 digests.push(cache.lookup(&scope, &prompt).unwrap().audit_digest().unwrap());
             };
             engine_of_everything(&layout).store(&cache, &scope, &tokens);
@@ -107,7 +107,7 @@ fn ranks_with_a_cache_each_agree_on_a_length() {
         let mut engine = Engine::new(&layout);
         let mut leases = [(0, [5, 9, 20]), (1, [5, 11, 13])].map(|(rank, lengths)| {
             let cache = sized(&layout, 64, 0).build().unwrap();
-            let scope = cache.load_model(Model::new("model").rank(rank)).unwrap();
+            let scope = cache.load_model(Model::new("model").with_rank(rank)).unwrap();
             let _ = lengths.map(|len| engine.store(&cache, &scope, &text(1, len)));
             cache.lookup(&scope, &text(1, 30)).unwrap()
         });

@@ -96,6 +96,18 @@ on_every_backend! {
         assert_eq!((stats.device.used_bytes, stats.host.used_bytes, stats.tenants.len()), (0, 0, 0));
     }
 
+    fn demoting_empties_the_device_of_all_but_what_is_leased(rig) {
+        let layout = dense(rig.device());
+        let ((cache, scope), mut engine) = (open(sized(&layout, 8, 8)), Engine::new(&layout));
+        (1..=2).for_each(|name| _ = engine.store(&cache, &scope, &text(name, 12)));
+        let lease = cache.lookup(&scope, &and_next(&text(1, 4))).unwrap();
+        cache.demote().unwrap();
+        assert_eq!([1, 2].map(|name| cached(&cache, &scope, &text(name, 12))), [(4, 8), (0, 12)]);
+        drop(lease);
+        assert_eq!([1, 2].map(|name| engine.hit(&cache, &scope, &text(name, 12))), [12, 12]);
+        assert_idle(&cache);
+    }
+
     fn reclaim_frees_about_what_was_asked_and_keeps_the_rest(rig) {
         let layout = dense(rig.device());
         let ((cache, scope), mut engine) = (open(sized(&layout, 500, 0).eviction(Eviction::Lru)), Engine::new(&layout));

@@ -48,8 +48,7 @@ fn round(engine: &mut Engine, prompt: &[u32]) -> Result<[f64; 4]> {
     cache.clear();
     let cold = ask(prompt)?;
     let device = ask(prompt)?;
-    cache.reclaim(u64::MAX)?;
-    cache.regrow(u64::MAX)?;
+    cache.demote()?;
     let host = ask(prompt)?;
     ensure!(cold.restored.tokens() == 0, "the cold run hit the cache");
     for (tier, warm) in [(Tier::Device, &device), (Tier::Host, &host)] {

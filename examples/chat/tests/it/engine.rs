@@ -66,8 +66,7 @@ fn check_every_tier(processor: Processor) {
             assert_eq!(reply.tokens, in_place.tokens, "{tier}");
         };
         check(Tier::Device);
-        cache.reclaim(u64::MAX).unwrap();
-        cache.regrow(u64::MAX).unwrap();
+        cache.demote().unwrap();
         check(Tier::Host);
         cache.flush().unwrap();
         cache.clear();

@@ -106,7 +106,7 @@ pub(crate) fn run(options: &Options, out: &mut impl Write) -> Result<()> {
     };
     let model = engine
         .cache
-        .load_model(Model::new("memra-cache replay").fingerprint(model::FINGERPRINT))?;
+        .load_model(Model::new("memra-cache replay").with_fingerprint(model::FINGERPRINT))?;
 
     let (bar, start) = (progress(requests.len(), "requests"), Instant::now());
     let (mut prompt_tokens, mut hit_tokens) = (0, 0);
@@ -117,10 +117,13 @@ pub(crate) fn run(options: &Options, out: &mut impl Write) -> Result<()> {
         bar.set_message(format!("{:.1}% hit", percent(hit_tokens, prompt_tokens)));
         bar.inc(1);
     }
-    let unwritten = engine.cache.flush()?.unwritten_prompts();
+    let flushed = engine.cache.flush();
     bar.finish_and_clear();
-    if unwritten > 0 {
-        eprintln!("memra-cache: a lower tier could not take {unwritten} of the cached prompts");
+    match flushed {
+        Err(error @ (memra_cache::Error::Unwritten { .. } | memra_cache::Error::Io { .. })) => {
+            eprintln!("memra-cache: {error}")
+        }
+        other => other?,
     }
 
     let report = Report {

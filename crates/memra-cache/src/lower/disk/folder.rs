@@ -3,19 +3,18 @@
 use std::collections::HashSet;
 use std::fs::{self, DirBuilder, File, OpenOptions, TryLockError};
 use std::io::{self, Read, Write};
-use std::os::unix::fs::{DirBuilderExt, FileExt, OpenOptionsExt};
+use std::os::unix::fs::{DirBuilderExt, DirEntryExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 use sha2::{Digest, Sha256};
 
+use super::direct;
 use crate::record::{FORMAT, Name, hex};
 use crate::{Error, Result};
 
 /// The alignment that direct I/O needs on common disks, and the unit that space is charged in.
 pub(super) const BLOCK: usize = 4096;
-/// Smaller transfers go through the page cache, which spares them a wait for the disk.
-const LEAST_DIRECT: usize = 64 << 10;
 /// A process that is still exiting may hold the folder for a moment.
 const LOCK_PATIENCE: Duration = Duration::from_secs(1);
 const MANIFEST: &str = "memra-store";
@@ -39,9 +38,12 @@ pub(super) struct Files {
 /// A record being written. It is removed on drop unless it was committed.
 pub(super) struct Incoming {
     file: File,
+    /// Kept to go with the first bytes, since a write of its own would cost the disk as much.
+    header: Vec<u8>,
     written: u64,
     path: PathBuf,
     name: Name,
+    committed: bool,
 }
 
 impl Folder {
@@ -77,9 +79,10 @@ impl Folder {
         Ok(Self { handle, files, stuck: HashSet::new() })
     }
 
-    pub(super) fn commit(&mut self, incoming: Incoming) -> Result<()> {
+    pub(super) fn commit(&mut self, mut incoming: Incoming) -> Result<()> {
         fs::rename(&incoming.path, self.files.path(&incoming.name))
             .map_err(Error::io("put a record in place"))?;
+        incoming.committed = true;
         self.stuck.remove(&incoming.name);
         Ok(())
     }
@@ -127,81 +130,53 @@ impl Files {
         File::open(self.path(name))
     }
 
-    pub(super) fn create(&self, name: &Name) -> Result<Incoming> {
+    pub(super) fn create(&self, name: &Name, header: Vec<u8>) -> Result<Incoming> {
         let path = self.incoming.join(hex(name));
         let file = create(&path).map_err(Error::io("create a record"))?;
-        Ok(Incoming { file, written: 0, path, name: *name })
+        Ok(Incoming { file, header, written: 0, path, name: *name, committed: false })
     }
 }
 
 impl Incoming {
     pub(super) fn append(&mut self, bytes: &[u8]) -> Result<()> {
-        let written =
-            in_parts(&self.file, self.written, bytes.as_ptr(), bytes.len(), |part, at| {
-                self.file.write_all_at(&bytes[part], at)
-            });
-        self.written += bytes.len() as u64;
-        written.map_err(Error::io("write a record"))
+        let header = std::mem::take(&mut self.header);
+        direct::write_at(&self.file, self.written, &header, bytes)
+            .map_err(Error::io("write a record"))?;
+        self.written += (header.len() + bytes.len()) as u64;
+        Ok(())
     }
 }
 
 impl Drop for Incoming {
     fn drop(&mut self) {
-        let _ = fs::remove_file(&self.path);
+        if !self.committed {
+            let _ = fs::remove_file(&self.path);
+        }
     }
-}
-
-/// Fills `memory` from `file`, starting at `offset`.
-pub(super) fn read_at(file: &File, mut offset: u64, memory: &mut [&mut [u8]]) -> io::Result<()> {
-    for bytes in memory {
-        in_parts(file, offset, bytes.as_ptr(), bytes.len(), |part, at| {
-            file.read_exact_at(&mut bytes[part], at)
-        })?;
-        offset += bytes.len() as u64;
-    }
-    Ok(())
-}
-
-/// Moves the whole blocks directly where the memory, the offset and the file system allow it, and
-/// the rest through the page cache.
-fn in_parts(
-    file: &File,
-    offset: u64,
-    memory: *const u8,
-    len: usize,
-    mut transfer: impl FnMut(std::ops::Range<usize>, u64) -> io::Result<()>,
-) -> io::Result<()> {
-    use rustix::fs::{OFlags, fcntl_setfl};
-    let (mut done, blocks) = (0, len - len % BLOCK);
-    if blocks >= LEAST_DIRECT
-        && (memory.addr() | offset as usize).is_multiple_of(BLOCK)
-        && fcntl_setfl(file, OFlags::DIRECT).is_ok()
-    {
-        done = if transfer(0..blocks, offset).is_ok() { blocks } else { 0 };
-        fcntl_setfl(file, OFlags::empty())?;
-    }
-    transfer(done..len, offset + done as u64)
 }
 
 fn create(path: &Path) -> io::Result<File> {
     OpenOptions::new().write(true).create(true).truncate(true).mode(0o600).open(path)
 }
 
-/// Files with other names are not ours, and are left alone.
+/// In the order of their inodes, which is about their order on the disk. Files with other names are
+/// not ours, and are left alone.
 fn names_in(folder: &Path) -> Result<Vec<Name>> {
     let parse = |entry: fs::DirEntry| {
         let (text, mut name) = (entry.file_name().into_string().ok()?, Name::default());
         for (byte, digits) in name.iter_mut().zip(text.as_bytes().chunks(2)) {
             *byte = u8::from_str_radix(str::from_utf8(digits).ok()?, 16).ok()?;
         }
-        (hex(&name) == text && entry.file_type().ok()?.is_file()).then_some(name)
+        (hex(&name) == text && entry.file_type().ok()?.is_file()).then_some((entry.ino(), name))
     };
-    match fs::read_dir(folder) {
-        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(Vec::new()),
+    let mut names = match fs::read_dir(folder) {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => Vec::new(),
         entries => entries
             .and_then(|entries| entries.filter_map(|entry| entry.map(parse).transpose()).collect())
-            .map_err(Error::io(format!("list {}", folder.display()))),
-    }
+            .map_err(Error::io(format!("list {}", folder.display())))?,
+    };
+    names.sort_unstable();
+    Ok(names.into_iter().map(|(_, name)| name).collect())
 }
 
 fn manifest(format: u32, layout: &str) -> String {

@@ -1,13 +1,14 @@
 //! Looking into a store without opening it.
 
 use std::collections::{BTreeMap, HashSet};
-use std::io::{ErrorKind, Read};
+use std::io::ErrorKind;
+use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 
 use memra_pinned::Checksum;
 
 use super::folder::{Files, read_manifest};
-use super::rebuild::{Scanned, scan};
+use super::scan::{Scanned, scan};
 use crate::record::{FORMAT, Flaw};
 use crate::{Error, Result};
 
@@ -49,10 +50,11 @@ fn report(folder: &Path, read_payloads: bool) -> Result<DiskReport> {
     }
     let mut buffer = vec![0; 1 << 20];
     for &name in &names {
-        let checked = scan(&files, name).and_then(|(record, mut file)| {
+        let checked = scan(&files, name).and_then(|(record, file)| {
             let (mut checksum, mut position) = (Checksum::default(), 0);
             let _ = rustix::fs::fadvise(&file, 0, None, rustix::fs::Advice::Sequential);
-            while read_payloads && let len @ 1.. = file.read(&mut buffer)? {
+            let start = record.header_bytes as u64;
+            while read_payloads && let len @ 1.. = file.read_at(&mut buffer, start + position)? {
                 checksum += Checksum::of(&buffer[..len], position);
                 position += len as u64;
             }

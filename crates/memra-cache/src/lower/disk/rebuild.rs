@@ -1,65 +1,33 @@
 //! Rebuilding the catalog from the records' headers.
 
-use std::collections::HashMap;
-use std::sync::Arc;
-use std::time::SystemTime;
+use std::collections::{HashMap, HashSet};
 
 use super::folder::Files;
+use super::scan::{Scanned, Survey, survey};
 use super::{Catalog, DiskPlan};
-use crate::record::{Flaw, Header, Name, Origin};
-use crate::{Error, Result, Scope};
-
-/// A record whose header is sound, and agrees with its file's name and size.
-pub(super) struct Scanned {
-    pub(super) name: Name,
-    pub(super) header: Header,
-    pub(super) header_bytes: usize,
-    pub(super) written: SystemTime,
-}
-
-/// Reads no payload. Returns the open file too, just after the header.
-pub(super) fn scan(files: &Files, name: Name) -> Result<(Scanned, std::fs::File), Flaw> {
-    let mut file = files.open(&name)?;
-    // Reading ahead would fetch the payload.
-    let _ = rustix::fs::fadvise(&file, 0, None, rustix::fs::Advice::Random);
-    let ((header, header_bytes), metadata) = (Header::read_whole(&mut file)?, file.metadata()?);
-    if header.name() != name || header.pages_before == 0 && header.parent != header.origin.name() {
-        return Err(Flaw::Damaged);
-    }
-    if metadata.len() != header_bytes as u64 + header.payload_bytes {
-        return Err(Flaw::Cut);
-    }
-    Ok((Scanned { name, header, header_bytes, written: metadata.modified()? }, file))
-}
+use crate::record::Name;
+use crate::{Result, Scope};
 
 impl Catalog {
     /// Dooms what is damaged, orphaned or over the budget. What was written last counts as used last.
     pub(super) fn rebuild(&mut self, files: &Files, plan: &DiskPlan<'_>) -> Result<()> {
         let layout = plan.layout.digest(plan.opaque);
-        let mut children = HashMap::<Name, Vec<Scanned>>::new();
-        let mut origins = HashMap::<Arc<Origin>, Arc<Origin>>::new();
-        for name in files.names()? {
-            match scan(files, name) {
-                Ok((mut record, _)) if record.header.origin.layout == layout => {
-                    let origin = &mut record.header.origin;
-                    *origin =
-                        origins.entry(origin.clone()).or_insert_with(|| origin.clone()).clone();
-                    children
-                        .entry(record.header.parent)
-                        .or_insert_with(|| Vec::with_capacity(1))
-                        .push(record);
-                }
-                Err(Flaw::Newer(format)) => return Err(Error::NewerFormat(format)),
-                // It may be sound, and only out of reach for now.
-                Err(Flaw::Io(error)) if error.kind() != std::io::ErrorKind::NotFound => {
-                    return Err(Error::io(format!("read {}", files.path(&name).display()))(error));
-                }
-                _ => self.reject(name),
+        let Survey { records, unusable } = survey(files, &layout)?;
+        unusable.into_iter().for_each(|name| self.reject(name));
+        let mut origins = HashSet::new();
+        let mut children = HashMap::<Name, Vec<Scanned>>::with_capacity(records.len());
+        for record in records {
+            if record.header.pages_before == 0 {
+                origins.insert(record.header.origin.clone());
             }
+            children
+                .entry(record.header.parent)
+                .or_insert_with(|| Vec::with_capacity(1))
+                .push(record);
         }
 
         let mut leaves = Vec::new();
-        for origin in origins.into_values() {
+        for origin in origins {
             let scope = Scope::first(origin.model.clone(), layout, Default::default())
                 .tenant(&origin.tenant)
                 .namespace(&origin.namespace);

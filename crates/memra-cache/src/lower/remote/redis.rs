@@ -1,16 +1,15 @@
-//! Valkey and Redis as the shared tier.
+//! Valkey and Redis as the remote tier.
+
+mod link;
 
 use std::fmt;
-use std::io;
 use std::time::{Duration, Instant};
 
+use link::Link;
 use parking_lot::Mutex;
-use redis::cluster::{ClusterClient, ClusterConnection, cluster_pipe};
-use redis::{
-    Client, Cmd, Connection, FromRedisValue, RedisError, RedisResult, TlsCertificates, cmd,
-};
+use redis::{Client, Cmd, RedisError, RedisResult, TlsCertificates, Value, cmd};
 
-use super::{SharedStore, StoreError};
+use super::{RemoteError, RemoteStore};
 use crate::{Error, Result};
 
 /// After a connection fails, calls fail at once for this long instead of each waiting for it.
@@ -33,12 +32,7 @@ pub struct RedisStore {
     root_certificate: Option<Vec<u8>>,
     expiry_milliseconds: u64,
     idle: Mutex<Vec<Link>>,
-    resting_until: Mutex<Option<(Instant, StoreError)>>,
-}
-
-enum Link {
-    Server(Box<Connection>),
-    Cluster(Box<ClusterConnection>),
+    resting_until: Mutex<Option<(Instant, RemoteError)>>,
 }
 
 impl RedisStore {
@@ -49,7 +43,7 @@ impl RedisStore {
         // The text is not repeated, since it may hold a password.
         if urls.is_empty() || urls.iter().any(|url| Client::open(&**url).is_err()) {
             return Err(Error::Configuration(
-                "the shared store's URL is not like redis://user:password@host:6379".into(),
+                "the remote store's URL is not like redis://user:password@host:6379".into(),
             ));
         }
         let store = Self {
@@ -74,7 +68,7 @@ impl RedisStore {
         Self { root_certificate: Some(pem.into()), ..self }
     }
 
-    fn connect(&self, url: &str, timeout: Duration) -> RedisResult<Link> {
+    fn connect(&self, url: &str, deadline: Instant) -> RedisResult<Link> {
         let certificates = self
             .root_certificate
             .clone()
@@ -82,51 +76,39 @@ impl RedisStore {
         // A program that has chosen its own provider keeps it.
         #[allow(deprecated, reason = "ring is the provider that builds with only a C compiler")]
         let _ = rustls::crypto::ring::default_provider().install_default();
-        let client = certificates.clone().map_or_else(
+        let client = certificates.map_or_else(
             || Client::open(url),
             |certificates| Client::build_with_tls(url, certificates),
         )?;
-        let mut server = client.get_connection_with_timeout(timeout)?;
-        server.set_read_timeout(Some(timeout))?;
-        // Access to INFO may be withheld, and a cluster would then show by redirecting.
-        match cmd("INFO").arg("cluster").query::<String>(&mut server) {
-            Ok(info) if info.contains("cluster_enabled:1") => {}
-            Err(error) if error.code() != Some("NOPERM") => return Err(error),
-            _ => return Ok(Link::Server(Box::new(server))),
-        }
-        let builder = ClusterClient::builder(self.urls.clone())
-            .connection_timeout(timeout)
-            .retries(1)
-            .max_retry_wait(100)
-            .min_retry_wait(10);
-        let builder = certificates
-            .into_iter()
-            .fold(builder, |builder, certificates| builder.certs(certificates));
-        Ok(Link::Cluster(Box::new(builder.build()?.get_connection()?)))
+        Link::connect(client, deadline)
     }
 
-    /// Sends the commands in one pipeline.
-    fn run<T: FromRedisValue>(
+    /// Sends the commands, each with its key, in one pipeline to each node.
+    fn run<'k>(
         &self,
-        commands: impl Iterator<Item = Cmd>,
+        commands: impl Iterator<Item = (&'k str, Cmd)>,
         deadline: Instant,
-    ) -> Result<Vec<T>, StoreError> {
+    ) -> Result<Vec<Value>, RemoteError> {
         if let Some((_, error)) =
             self.resting_until.lock().as_ref().filter(|(until, _)| Instant::now() < *until)
         {
             return Err(error.clone());
         }
-        let timeout =
-            || deadline.saturating_duration_since(Instant::now()).max(Duration::from_millis(1));
         let start = Instant::now();
         let idle = self.idle.lock().pop();
         let link = idle.map(Ok).unwrap_or_else(|| {
-            let first = self.connect(&self.urls[0], timeout());
-            self.urls[1..]
-                .iter()
-                .fold(first, |link, url| link.or_else(|_| self.connect(url, timeout())))
+            // Each gets a share of the time, so that one that is silent leaves some for the next.
+            let connect = |number: usize| {
+                let (now, left) = (Instant::now(), (self.urls.len() - number) as u32);
+                self.connect(
+                    &self.urls[number],
+                    now + deadline.saturating_duration_since(now) / left,
+                )
+            };
+            (1..self.urls.len()).fold(connect(0), |link, next| link.or_else(|_| connect(next)))
         });
-        let answered = link.and_then(|mut link| Ok((link.run(commands, timeout())?, link)));
+        let commands: Vec<_> = commands.collect();
+        let answered = link.and_then(|mut link| Ok((link.run(&commands, deadline)?, link)));
         let (answers, link) =
             answered.map_err(|error| self.note_failure(&error, start.elapsed()))?;
         self.idle.lock().push(link);
@@ -134,8 +116,8 @@ impl RedisStore {
     }
 
     /// A server's own words are left out, since it may echo a password.
-    fn note_failure(&self, error: &RedisError, waited: Duration) -> StoreError {
-        let failure = StoreError::new(match error.code() {
+    fn note_failure(&self, error: &RedisError, waited: Duration) -> RemoteError {
+        let failure = RemoteError::new(match error.code() {
             Some(code) => format!("the server answered {code}"),
             None if error.is_timeout() => "the server did not answer in time".to_owned(),
             None if error.is_connection_refusal() => "the server refused the connection".to_owned(),
@@ -148,74 +130,36 @@ impl RedisStore {
         failure
     }
 
-    fn command(&self, name: &str, key: &str, value: Option<&[u8]>, unit: Option<&str>) -> Cmd {
+    fn command<'k>(
+        &self,
+        name: &str,
+        key: &'k str,
+        value: Option<&[u8]>,
+        unit: Option<&str>,
+    ) -> (&'k str, Cmd) {
         let mut command = cmd(name);
         command.arg(key).arg(value).arg(unit).arg(self.expiry_milliseconds);
-        command
+        (key, command)
     }
 }
 
-impl Link {
-    fn run<T: FromRedisValue>(
-        &mut self,
-        commands: impl Iterator<Item = Cmd>,
-        timeout: Duration,
-    ) -> RedisResult<Vec<T>> {
-        match self {
-            Self::Server(server) => {
-                server
-                    .set_read_timeout(Some(timeout))
-                    .and(server.set_write_timeout(Some(timeout)))?;
-                let mut pipeline = redis::pipe();
-                commands.for_each(|command| _ = pipeline.add_command(command));
-                server.send_packed_command(&pipeline.get_packed_pipeline())?;
-                // The client's own pipeline would wait out the timeout once for each reply.
-                (0..pipeline.len())
-                    .map(|_| Ok(T::from_redis_value(server.recv_response()?.extract_error()?)?))
-                    .collect()
-            }
-            Self::Cluster(cluster) => {
-                cluster
-                    .set_read_timeout(Some(timeout))
-                    .and(cluster.set_write_timeout(Some(timeout)))?;
-                // Its pipeline waits out the timeout for each reply, so find a stalled node first.
-                if !cluster.check_connection() {
-                    return Err(io::Error::from(io::ErrorKind::TimedOut).into());
-                }
-                let mut pipeline = cluster_pipe();
-                commands
-                    .fold(&mut pipeline, |pipeline, command| pipeline.add_command(command))
-                    .query(cluster)
-            }
-        }
-    }
-}
-
-impl SharedStore for RedisStore {
-    fn get(&self, keys: &[&str], deadline: Instant) -> Result<Vec<Option<Vec<u8>>>, StoreError> {
-        // As raw values, since converting to bytes would copy them.
-        let values = self
+impl RemoteStore for RedisStore {
+    fn get(&self, keys: &[&str], deadline: Instant) -> Result<Vec<Option<Vec<u8>>>, RemoteError> {
+        let replies = self
             .run(keys.iter().map(|key| self.command("GETEX", key, None, Some("PX"))), deadline)?;
-        Ok(values
-            .into_iter()
-            .map(
-                |value| {
-                    if let redis::Value::BulkString(bytes) = value { Some(bytes) } else { None }
-                },
-            )
-            .collect())
+        let bytes = |reply| if let Value::BulkString(bytes) = reply { Some(bytes) } else { None };
+        Ok(replies.into_iter().map(bytes).collect())
     }
 
-    fn put(&self, values: &[(&str, &[u8])], deadline: Instant) -> Result<(), StoreError> {
-        self.run::<()>(
-            values.iter().map(|(key, value)| self.command("SET", key, Some(value), Some("PX"))),
-            deadline,
-        )
-        .map(drop)
+    fn put(&self, values: &[(&str, &[u8])], deadline: Instant) -> Result<(), RemoteError> {
+        let set = |&(key, value)| self.command("SET", key, Some(value), Some("PX"));
+        self.run(values.iter().map(set), deadline).map(drop)
     }
 
-    fn touch(&self, keys: &[&str], deadline: Instant) -> Result<Vec<bool>, StoreError> {
-        self.run(keys.iter().map(|key| self.command("PEXPIRE", key, None, None)), deadline)
+    fn touch(&self, keys: &[&str], deadline: Instant) -> Result<Vec<bool>, RemoteError> {
+        let replies =
+            self.run(keys.iter().map(|key| self.command("PEXPIRE", key, None, None)), deadline)?;
+        Ok(replies.iter().map(|reply| *reply == Value::Int(1)).collect())
     }
 }
 

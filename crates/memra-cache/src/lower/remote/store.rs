@@ -8,23 +8,23 @@ use std::time::Instant;
 /// a miss and simply calls again later.
 ///
 /// The store is trusted. Checksums catch its faults, not its lies, and it can read the prompts.
-pub trait SharedStore: Send + Sync + 'static {
+pub trait RemoteStore: Send + Sync + 'static {
     /// The value of each key, in order. Reading a value should renew its life.
-    fn get(&self, keys: &[&str], deadline: Instant) -> Result<Vec<Option<Vec<u8>>>, StoreError>;
+    fn get(&self, keys: &[&str], deadline: Instant) -> Result<Vec<Option<Vec<u8>>>, RemoteError>;
 
     /// Sets each key, replacing any value that it has.
-    fn put(&self, values: &[(&str, &[u8])], deadline: Instant) -> Result<(), StoreError>;
+    fn put(&self, values: &[(&str, &[u8])], deadline: Instant) -> Result<(), RemoteError>;
 
     /// Whether each key has a value, in order. This too should renew its life.
-    fn touch(&self, keys: &[&str], deadline: Instant) -> Result<Vec<bool>, StoreError>;
+    fn touch(&self, keys: &[&str], deadline: Instant) -> Result<Vec<bool>, RemoteError>;
 }
 
-/// Why a [`SharedStore`] could not answer.
+/// Why a [`RemoteStore`] could not answer.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
-#[error("the shared store failed: {0}")]
-pub struct StoreError(String);
+#[error("the remote store failed: {0}")]
+pub struct RemoteError(String);
 
-impl StoreError {
+impl RemoteError {
     /// The message is logged, so it must hold no secret.
     pub fn new(message: impl Into<String>) -> Self {
         Self(message.into())

@@ -29,8 +29,7 @@ pub fn play(session: &mut Session) -> Result<()> {
     let cache = session.engine.cache().clone();
     for tier in [Tier::Device, Tier::Host, Tier::Disk] {
         if tier == Tier::Host {
-            cache.reclaim(u64::MAX)?;
-            cache.regrow(u64::MAX)?;
+            cache.demote()?;
         } else if tier == Tier::Disk {
             cache.flush()?;
             cache.clear();

@@ -80,9 +80,6 @@ impl Session {
 
     /// Leaves what is cached on the disk, for the next run.
     pub fn close(self) -> Result<()> {
-        if self.engine.cache().flush()?.unwritten_prompts() > 0 {
-            eprintln!("warning: some state could not be written to the disk");
-        }
-        Ok(())
+        Ok(self.engine.cache().flush()?)
     }
 }
