@@ -67,7 +67,7 @@ async fn converse(server: Arc<Server>, user: u32) -> Result<()> {
         let prompt = tokens.len();
         for _ in 0..REPLY_TOKENS {
             let logits = Batch::new(model.logits.view(DType::F32, &[1, VOCABULARY])?);
-            let draws = sampler.sample(&stream, logits)?.with_watcher(watcher).await?;
+            let draws = sampler.sample(logits, &stream)?.with_watcher(watcher).await?;
             for token in draws.tokens() {
                 tokens.push(token?);
             }

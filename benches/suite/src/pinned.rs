@@ -3,7 +3,7 @@
 use anyhow::{Result, ensure};
 use cudarc::driver::sys;
 use memra_core::{DType, Device};
-use memra_pinned::{Arena, Checksum, Copier, Piece, Route};
+use memra_pinned::{Arena, Checksum, Copier, Direction, Piece};
 use memra_tensor::Root;
 
 use crate::harness::{Bench, Figure, medians, seconds};
@@ -51,7 +51,7 @@ fn checked_copy() -> Result<Figure> {
             let piece = Piece::new(0, from as u64, source as u64 + from as u64, PIECE)
                 .to(target as u64 + to as u64);
             // SAFETY: the pieces are inside the two roots, which nothing else is using.
-            unsafe { transfer.push(Route::Upload, piece)? };
+            unsafe { transfer.push(Direction::Upload, piece)? };
         }
         ensure!(transfer.finish()?.checksums()? == [expected], "the checksum is wrong");
         Ok(())

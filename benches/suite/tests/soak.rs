@@ -253,7 +253,7 @@ impl<'a> Worker<'a> {
 
         let mut request = Request::new(Settings::new().top_p(0.9).seed(self.rng.u64(..)))?;
         self.sampler.load(0, &request)?;
-        let draws = self.sampler.sample(second.stream(), Batch::new(payload.view()))?.wait()?;
+        let draws = self.sampler.sample(Batch::new(payload.view()), second.stream())?.wait()?;
         assert_eq!(
             draws.tokens().next(),
             Some(Ok(CpuSampler::new(VOCABULARY)?.sample(&logits, &mut request)?))

@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use memra_core::{Event, Stream};
 use memra_pinned::wait::Completion;
-use memra_pinned::{Checksum, InFlight, Piece, Route, Transfer};
+use memra_pinned::{Checksum, Direction, InFlight, Piece, Transfer};
 use memra_tensor::KeepAlive;
 
 use crate::Result;
@@ -41,22 +41,22 @@ pub(crate) enum Action<'a> {
 /// An [`Action`] on one entry, worked out.
 struct EntryCopy<'a> {
     slot: usize,
-    route: Route,
+    direction: Direction,
     restoring: bool,
     located: Option<&'a Located>,
 }
 
 impl<'a> EntryCopy<'a> {
     fn new(slot: usize, action: Action<'a>) -> Self {
-        let (route, located) = match action {
-            Action::Restore(Level::Host, located) => (Route::Upload, Some(located)),
-            Action::Store(Level::Host, located) => (Route::Download, Some(located)),
+        let (direction, located) = match action {
+            Action::Restore(Level::Host, located) => (Direction::Upload, Some(located)),
+            Action::Store(Level::Host, located) => (Direction::Download, Some(located)),
             Action::Restore(_, located) | Action::Store(_, located) => {
-                (Route::Local, Some(located))
+                (Direction::Local, Some(located))
             }
-            Action::Sum => (Route::Local, None),
+            Action::Sum => (Direction::Local, None),
         };
-        Self { slot, route, restoring: matches!(action, Action::Restore(..)), located }
+        Self { slot, direction, restoring: matches!(action, Action::Restore(..)), located }
     }
 
     /// The cache's address for a position, and how many contiguous bytes start there.
@@ -110,9 +110,9 @@ impl Shared {
             Ok(flight) => {
                 let mut last = None;
                 for (root, shard) in roots.filter(|&(root, shard)| {
-                    last.replace((root.id(), shard)) != Some((root.id(), shard))
+                    last.replace((root.root_id(), shard)) != Some((root.root_id(), shard))
                 }) {
-                    root.fence(&streams[shard], flight.completions[shard].event());
+                    root.fence(flight.completions[shard].event());
                 }
             }
             Err(_) => {
@@ -197,7 +197,7 @@ impl Launch<'_> {
         while bytes > 0 {
             let (cached, room) = copy.cached(position);
             let taken = room.min(bytes);
-            self.push(shard, copy.route, copy.piece(position, cached, engine, taken as usize))?;
+            self.push(shard, copy.direction, copy.piece(position, cached, engine, taken as usize))?;
             (position, engine, bytes) = (position + taken, engine + taken, bytes - taken);
         }
         Ok(())
@@ -231,7 +231,7 @@ impl Launch<'_> {
                     let first = copy.piece(position, cached + within, engine, bytes);
                     self.push(
                         shard,
-                        copy.route,
+                        copy.direction,
                         first.repeated(whole_rows as usize, from_stride, to_stride, row_bytes),
                     )?;
                 }
@@ -250,7 +250,7 @@ impl Launch<'_> {
             |stretch| {
                 let piece =
                     Piece::new(copy.slot, stretch.offset, stretch.address, stretch.bytes as usize);
-                self.push(segment.shard, copy.route, piece)
+                self.push(segment.shard, copy.direction, piece)
             },
         )
     }
@@ -267,13 +267,13 @@ impl Launch<'_> {
         for ours in device.within(bytes) {
             for theirs in host.within(ours.offset..ours.offset + ours.bytes) {
                 let on_device = ours.address + (theirs.offset - ours.offset);
-                let (route, from, to) = match to {
-                    Level::Device => (Route::Upload, theirs.address, on_device),
-                    Level::Host => (Route::Download, on_device, theirs.address),
+                let (direction, from, to) = match to {
+                    Level::Device => (Direction::Upload, theirs.address, on_device),
+                    Level::Host => (Direction::Download, on_device, theirs.address),
                 };
                 self.push(
                     ours.shard,
-                    route,
+                    direction,
                     Piece::new(slot, theirs.offset, from, theirs.bytes as usize).to(to),
                 )?;
             }
@@ -282,9 +282,9 @@ impl Launch<'_> {
     }
 
     #[inline(always)]
-    pub(crate) fn push(&mut self, shard: usize, route: Route, piece: Piece) -> Result<()> {
+    pub(crate) fn push(&mut self, shard: usize, direction: Direction, piece: Piece) -> Result<()> {
         // SAFETY: see the type's comment. Uploads all read the host tier, which is one allocation.
-        unsafe { self.transfers[shard].push(route, piece) }.map_err(Into::into)
+        unsafe { self.transfers[shard].push(direction, piece) }.map_err(Into::into)
     }
 
     /// Launches what has been listed, and marks its arrival on each device.

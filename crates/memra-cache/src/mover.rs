@@ -9,7 +9,7 @@ use std::collections::VecDeque;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use memra_core::{Event, Stream};
-use memra_pinned::{Piece, Route};
+use memra_pinned::{Direction, Piece};
 use parking_lot::Mutex;
 
 use crate::Result;
@@ -86,7 +86,7 @@ impl Shared {
                     for (address, bytes) in slabs.spans(shard, *to..to + from.len() as u32) {
                         launch.push(
                             shard,
-                            Route::Local,
+                            Direction::Local,
                             Piece::new(0, 0, source, bytes as usize).to(address),
                         )?;
                         source += bytes;

@@ -239,7 +239,7 @@ impl<'a> RestoreBatch<'a> {
                 work.push((work.len(), entry, side, (!in_place).then(|| shared.locate(entry))));
             }
         }
-        // Each change of route is another launch.
+        // Each change of direction is another launch.
         work.sort_by_key(|(_, entry, ..)| entry.level as usize);
         let list_layer = |launch: &mut Launch<'_>, layer: Option<usize>| -> Result<()> {
             for (slot, entry, side, located) in &work {

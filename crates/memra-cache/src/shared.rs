@@ -90,11 +90,8 @@ impl Shared {
             if its.any(|other| other.id() != stream.id()) {
                 return Err(Error::TwoStreams(device.id()));
             }
-            if stream.is_capturing()? {
-                Err(memra_pinned::Error::Capturing.into())
-            } else {
-                Ok(stream.clone())
-            }
+            stream.refuse_capture("use the cache")?;
+            Ok(stream.clone())
         };
         self.layout.devices().iter().map(pick).collect()
     }

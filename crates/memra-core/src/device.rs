@@ -1,5 +1,6 @@
 use std::ffi::c_void;
 use std::fmt;
+use std::hash::{Hash, Hasher};
 use std::marker::PhantomData;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -88,6 +89,7 @@ impl Device {
     /// The same device, but loading the sm_80 build of every kernel, so that a newer card can
     /// test it.
     #[must_use]
+    #[doc(hidden)]
     pub fn with_baseline_kernels(mut self) -> Self {
         self.baseline_kernels = true;
         self
@@ -108,7 +110,7 @@ impl Device {
         self.id().cuda_ordinal()
     }
 
-    /// The `CUcontext`, valid for as long as this handle.
+    /// The `CUcontext`, valid for as long as this handle. `None` on the host.
     pub fn raw_context(&self) -> Option<*mut c_void> {
         self.context().ok().map(|context| context.raw().cast())
     }
@@ -122,6 +124,7 @@ impl Device {
     }
 
     /// The compute capability that kernels are chosen for, as in `90` for sm_90.
+    #[doc(hidden)]
     pub fn architecture(&self) -> Result<u32> {
         let context = self.context()?;
         let major = context.attribute(Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)?;
@@ -131,6 +134,7 @@ impl Device {
     }
 
     /// How many streaming multiprocessors the card has.
+    #[doc(hidden)]
     pub fn multiprocessors(&self) -> Result<u32> {
         self.context()?.attribute(Attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)
     }
@@ -184,6 +188,7 @@ impl Device {
     }
 
     /// Refuses `what`, which belongs to `actual`, unless that is this device.
+    #[doc(hidden)]
     pub fn check_owns(&self, what: &'static str, actual: DeviceId) -> Result<()> {
         let expected = self.id();
         if expected == actual {
@@ -215,6 +220,12 @@ impl PartialEq for Device {
 }
 
 impl Eq for Device {}
+
+impl Hash for Device {
+    fn hash<H: Hasher>(&self, state: &mut H) {
+        self.id().hash(state);
+    }
+}
 
 impl fmt::Debug for Device {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {

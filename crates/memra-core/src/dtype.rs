@@ -28,9 +28,9 @@ pub enum DType {
     F32,
     /// IEEE double precision.
     F64,
-    /// Two `f32`s, the real part first.
+    /// Two `f32`s, the real part first: NumPy's and PyTorch's `complex64`.
     Complex32,
-    /// Two `f64`s, the real part first.
+    /// Two `f64`s, the real part first: NumPy's and PyTorch's `complex128`.
     Complex64,
 }
 

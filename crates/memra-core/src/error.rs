@@ -50,6 +50,12 @@ pub enum Error {
     /// CUDA's per-thread stream was used away from the thread that adopted it.
     #[error("the per-thread stream was adopted on another thread, where it is a different stream")]
     WrongThread,
+    /// The stream is being captured into a graph, which cannot hold this call. Nothing was queued.
+    #[error("cannot {operation} on a stream that is being captured")]
+    Capturing {
+        /// What was tried.
+        operation: &'static str,
+    },
     /// This device cannot do what was asked.
     #[error("this device does not support {what}")]
     Unsupported {
@@ -80,9 +86,10 @@ impl Error {
         match self {
             Self::CudaUnavailable { .. } | Self::Unsupported { .. } => ErrorKind::Unavailable,
             Self::OutOfMemory { .. } => ErrorKind::TryLater,
-            Self::NoSuchDevice { .. } | Self::WrongDevice { .. } | Self::WrongThread => {
-                ErrorKind::Invalid
-            }
+            Self::NoSuchDevice { .. }
+            | Self::WrongDevice { .. }
+            | Self::WrongThread
+            | Self::Capturing { .. } => ErrorKind::Invalid,
             Self::Driver { code, .. } => status(*code).map_or(ErrorKind::Invalid, |(_, kind)| kind),
         }
     }

@@ -99,6 +99,7 @@ impl Event {
 
     /// Whether this event is `other`, or is known to be later on the same stream, so that waiting
     /// for it is enough for both. Of two that were recorded at once, neither covers the other.
+    #[doc(hidden)]
     pub fn covers(&self, other: &Self) -> bool {
         self.number == other.number || self.stream == other.stream && self.after >= other.number
     }

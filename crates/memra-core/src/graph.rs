@@ -43,6 +43,12 @@ impl Stream {
         Ok(status != sys::CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE)
     }
 
+    /// Refuses `operation` while the stream is being captured.
+    #[doc(hidden)]
+    pub fn refuse_capture(&self, operation: &'static str) -> Result<()> {
+        if self.is_capturing()? { Err(Error::Capturing { operation }) } else { Ok(()) }
+    }
+
     /// Queues one replay of `graph`.
     ///
     /// # Safety

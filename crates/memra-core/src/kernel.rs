@@ -86,14 +86,6 @@ pub struct Kernel {
 }
 
 impl Kernel {
-    /// Allows launches with up to `bytes` of dynamic shared memory, beyond the default 48 KiB.
-    pub fn allow_shared_bytes(&self, bytes: u32) -> Result<()> {
-        let limit = sys::CUfunction_attribute::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES;
-        // SAFETY: the kernel is alive.
-        let set = || unsafe { call!(cuFuncSetAttribute(self.raw.0, limit, bytes as i32)) };
-        self.module.0.device.context()?.with(set)
-    }
-
     /// Asks for clusters beyond the portable 8 blocks, and returns the largest that the card can
     /// run with `shape`'s threads and shared memory. Needs sm_90.
     pub fn allow_large_clusters(&self, shape: Launch) -> Result<u32> {
@@ -173,6 +165,7 @@ impl Stream {
     ///
     /// `A` must have the layout of the kernel's argument. The kernel, and the memory that it
     /// touches, must stay valid and free of races until it has run.
+    #[doc(hidden)]
     pub unsafe fn launch<A: Pod>(
         &self,
         kernel: &Kernel,

@@ -19,8 +19,11 @@ pub use dtype::DType;
 pub use error::{Error, ErrorKind, Result};
 pub use event::Event;
 pub use graph::Graph;
-pub use kernel::prepared::PreparedLaunch;
-pub use kernel::{Kernel, Launch, Module, Ptx};
-pub use link::Link;
-pub use memory::{DeviceMemory, HostMemory};
 pub use stream::{Stream, StreamId};
+// The unchecked layer, for the other Memra crates alone.
+#[doc(hidden)]
+pub use {
+    kernel::{Kernel, Launch, Module, Ptx, prepared::PreparedLaunch},
+    link::Link,
+    memory::{DeviceMemory, HostMemory},
+};

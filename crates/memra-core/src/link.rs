@@ -40,7 +40,7 @@ impl Link<'_> {
     /// # Safety
     ///
     /// As for [`copy`](Self::copy).
-    pub unsafe fn copy_peer(&mut self, to: u64, from: u64, bytes: usize) {
+    pub(crate) unsafe fn copy_peer(&mut self, to: u64, from: u64, bytes: usize) {
         // SAFETY: the caller vouches for both ranges.
         unsafe { self.carry(to, from, bytes, true) }
     }

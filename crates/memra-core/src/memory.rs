@@ -20,6 +20,7 @@ pub struct DeviceMemory {
 
 impl Device {
     /// Allocates `bytes` bytes of this device's memory. Zero is allowed.
+    #[doc(hidden)]
     pub fn alloc(&self, bytes: usize) -> Result<DeviceMemory> {
         let (address, host) = match self.backend() {
             Backend::Cuda(context) => {

@@ -1,20 +1,21 @@
+mod unchecked;
+
 use std::ffi::c_void;
 use std::fmt;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering};
 use std::thread::{self, ThreadId};
 
 use crate::cuda::{Context, Handle, Keeper, call, output, sys};
 use crate::device::{Backend, unique};
-use crate::{Device, Error, Link, Result};
+use crate::{Device, Error, Result};
 
 /// `CU_STREAM_PER_THREAD`.
 const PER_THREAD: usize = 2;
 
 /// An ordered queue of work on one device. Clones are handles to the same queue.
 ///
-/// The methods that take addresses are the unchecked layer that the other Memra crates build on.
-/// Most callers only create a stream, or adopt their own, and pass it along.
+/// Create one, or adopt your own, and pass it to the other Memra crates. Dropping it does not wait,
+/// and its work goes on.
 #[derive(Clone)]
 pub struct Stream(Arc<Inner>);
 
@@ -38,7 +39,7 @@ impl Device {
         self.stream_with_priority(0)
     }
 
-    /// Creates a stream whose kernels get multiprocessors ahead of those of ordinary streams.
+    /// Like [`stream`](Self::stream), with the highest priority. That is a hint: it preempts nothing.
     pub fn urgent_stream(&self) -> Result<Stream> {
         // Lower is more urgent, and the driver clamps to its range.
         self.stream_with_priority(i32::MIN)
@@ -67,7 +68,8 @@ impl Device {
 impl Stream {
     /// Adopts a `CUstream` of `device`'s context that the caller goes on owning.
     ///
-    /// The default streams are accepted. The per-thread one then works on this thread only.
+    /// The default streams are accepted. Null is the legacy one, however the caller was compiled.
+    /// The per-thread one, `CU_STREAM_PER_THREAD`, then works on this thread only.
     ///
     /// # Safety
     ///
@@ -119,7 +121,7 @@ impl Stream {
         &self.0.device
     }
 
-    /// The `CUstream`, valid for as long as this handle.
+    /// The `CUstream`, valid for as long as this handle. `None` on the host.
     pub fn raw(&self) -> Option<*mut c_void> {
         self.device().is_cuda().then_some(self.0.raw.0.cast())
     }
@@ -135,96 +137,6 @@ impl Stream {
                 // SAFETY: the stream is alive.
                 context.beside_capture(|| unsafe { call!(cuStreamSynchronize(raw)) })
             }
-        }
-    }
-
-    /// Queues a copy on the copy engine. Each side is this device's memory or
-    /// [`HostMemory`](crate::HostMemory); ordinary host memory works too, but slowly.
-    ///
-    /// # Safety
-    ///
-    /// The ranges must not overlap, and must stay valid and free of races until the copy has run.
-    pub unsafe fn copy(&self, to: u64, from: u64, bytes: usize) -> Result<()> {
-        // SAFETY: the caller vouches for both ranges.
-        unsafe {
-            if !self.device().is_cuda() {
-                return self.run_on_host(move |link| link.copy(to, from, bytes));
-            }
-            self.enqueue(|raw| call!(cuMemcpyAsync(to, from, bytes, raw)))
-        }
-    }
-
-    /// Queues a copy between the memory of two devices.
-    ///
-    /// # Safety
-    ///
-    /// As for [`copy`](Self::copy), and each address must belong to the device beside it.
-    pub unsafe fn copy_peer(
-        &self,
-        (to_device, to): (&Device, u64),
-        (from_device, from): (&Device, u64),
-        bytes: usize,
-    ) -> Result<()> {
-        // SAFETY: the caller vouches for both ranges.
-        unsafe {
-            if ![self.device(), to_device, from_device].iter().any(|device| device.is_cuda()) {
-                return self.run_on_host(move |link| link.copy_peer(to, from, bytes));
-            }
-            let (to_context, from_context) =
-                (to_device.context()?.raw(), from_device.context()?.raw());
-            self.enqueue(|raw| {
-                call!(cuMemcpyPeerAsync(to, to_context, from, from_context, bytes, raw))
-            })
-        }
-    }
-
-    /// Queues setting `bytes` bytes of device memory to `value`.
-    ///
-    /// # Safety
-    ///
-    /// The range must stay valid and free of races until the fill has run.
-    pub unsafe fn fill(&self, address: u64, value: u8, bytes: usize) -> Result<()> {
-        if bytes == 0 {
-            return Ok(());
-        }
-        // SAFETY: the caller vouches for the range.
-        unsafe {
-            if !self.device().is_cuda() {
-                return self.run_on_host(move |_| (address as *mut u8).write_bytes(value, bytes));
-            }
-            self.enqueue(|raw| call!(cuMemsetD8Async(address, value, bytes, raw)))
-        }
-    }
-
-    /// Queues a store of one word, made after the writes of all earlier work are visible.
-    ///
-    /// # Safety
-    ///
-    /// The word must be aligned, addressable by the device, valid until the store has run, and
-    /// accessed only atomically meanwhile.
-    pub unsafe fn write_u64(&self, address: u64, value: u64) -> Result<()> {
-        // SAFETY: the caller vouches for the word.
-        unsafe {
-            if !self.device().is_cuda() {
-                return self.run_on_host(move |_| {
-                    AtomicU64::from_ptr(address as *mut u64).store(value, Ordering::Release);
-                });
-            }
-            self.enqueue(|raw| call!(cuStreamWriteValue64_v2(raw, address, value, 0)))
-        }
-    }
-
-    /// Queues a kernel's Rust twin on a stream of the host. `work` is called once, and must not
-    /// call back into the device. A CUDA stream refuses it.
-    pub fn run_on_host(&self, mut work: impl FnMut(&mut Link<'_>) + Send + 'static) -> Result<()> {
-        match self.device().backend() {
-            Backend::Host => {
-                work(&mut Link::reliable());
-                Ok(())
-            }
-            #[cfg(feature = "testing")]
-            Backend::Simulated(simulator) => simulator.run(self.id(), Box::new(work)),
-            Backend::Cuda(_) => Err(Error::Unsupported { what: "running Rust on a stream" }),
         }
     }
 

@@ -2,9 +2,8 @@
 
 use std::ops::{Deref, DerefMut};
 
-use bytemuck::Pod;
 use memra_core::Device;
-use memra_tensor::{AllocationId, Description, Domain, Provider, ProviderKind, Root};
+use memra_tensor::{AllocationId, Description, Domain, Element, Provider, ProviderKind, Root};
 
 use crate::arena::Lease;
 use crate::{Arena, Error};
@@ -45,9 +44,11 @@ impl Blank {
         self.0.device()
     }
 
-    /// Fills it from elements of exactly its size.
-    pub fn write<T: Pod>(self, elements: &[T]) -> Result<PinnedBuf, Error> {
-        let bytes: &[u8] = bytemuck::cast_slice(elements);
+    /// Fills it from elements of exactly its size. Otherwise the lease returns to its arena.
+    pub fn write<T: Element>(self, elements: &[T]) -> Result<PinnedBuf, Error> {
+        // SAFETY: elements have no padding.
+        let bytes: &[u8] =
+            unsafe { std::slice::from_raw_parts(elements.as_ptr().cast(), size_of_val(elements)) };
         if bytes.len() != self.len() {
             return Err(Error::LengthMismatch { expected: self.len(), actual: bytes.len() });
         }
@@ -75,7 +76,8 @@ impl Blank {
 
 /// Pinned bytes that have been written. It dereferences to `[u8]`.
 ///
-/// To hand it to a device, turn it into a [`Root`], which keeps it until the device is done.
+/// To view it as other elements or hand it to a device, turn it into a [`Root`], which keeps it
+/// until the device is done.
 #[derive(Debug)]
 pub struct PinnedBuf(Lease);
 
@@ -86,25 +88,10 @@ impl PinnedBuf {
         Ok(Self(Arena::reserve(device, bytes)?.lease(bytes)?.0))
     }
 
-    /// The bytes as elements, if they are a whole number of them.
-    pub fn as_elements<T: Pod>(&self) -> Result<&[T], Error> {
-        bytemuck::try_cast_slice(self).map_err(|_| not_elements::<T>(self.len()))
-    }
-
-    /// Like [`as_elements`](Self::as_elements), to write.
-    pub fn as_elements_mut<T: Pod>(&mut self) -> Result<&mut [T], Error> {
-        let bytes = self.len();
-        bytemuck::try_cast_slice_mut(self).map_err(|_| not_elements::<T>(bytes))
-    }
-
     /// A root of the device that pinned the memory, with host access.
     pub fn into_root(self) -> Root {
         Root::import(self).expect("a lease has an identity and an aligned address")
     }
-}
-
-fn not_elements<T>(bytes: usize) -> Error {
-    Error::NotElements { bytes, element: std::any::type_name::<T>() }
 }
 
 impl Deref for PinnedBuf {
@@ -120,6 +107,18 @@ impl DerefMut for PinnedBuf {
     fn deref_mut(&mut self) -> &mut [u8] {
         // SAFETY: as for `deref`, and the borrow is exclusive.
         unsafe { self.0.bytes().as_mut() }
+    }
+}
+
+impl AsRef<[u8]> for PinnedBuf {
+    fn as_ref(&self) -> &[u8] {
+        self
+    }
+}
+
+impl AsMut<[u8]> for PinnedBuf {
+    fn as_mut(&mut self) -> &mut [u8] {
+        self
     }
 }
 

@@ -1,9 +1,12 @@
 use memra_core::ErrorKind;
 
-use crate::Headroom;
+use crate::{Headroom, wait};
+
+/// The result of a call into this crate.
+pub type Result<T, E = Error> = std::result::Result<T, E>;
 
 /// Why pinned memory could not be had, or a transfer could not be queued.
-#[derive(Debug, thiserror::Error)]
+#[derive(Clone, Debug, thiserror::Error)]
 #[non_exhaustive]
 pub enum Error {
     /// Pinning that much would risk the process being killed.
@@ -32,14 +35,6 @@ pub enum Error {
         /// The source's size.
         actual: usize,
     },
-    /// A buffer is not a whole number of elements, or not aligned for them.
-    #[error("{bytes} bytes cannot be viewed as {element}")]
-    NotElements {
-        /// The buffer's size.
-        bytes: usize,
-        /// The type asked for.
-        element: &'static str,
-    },
     /// A piece names a page that its transfer does not have.
     #[error("a piece belongs to page {page}, and the transfer has {pages}")]
     NoSuchPage {
@@ -51,16 +46,13 @@ pub enum Error {
     /// A transfer has more pages than [`Copier::MAX_PAGES`](crate::Copier::MAX_PAGES).
     #[error("a transfer of {0} pages is over the limit of {max}", max = crate::Copier::MAX_PAGES)]
     TooManyPages(usize),
-    /// The stream is being captured. A transfer's list lives too briefly to be replayed.
-    #[error("a checked transfer cannot be captured in a graph")]
-    Capturing,
     /// A view was refused.
     #[error(transparent)]
-    Tensor(#[from] memra_tensor::Error),
+    Tensor(memra_tensor::Error),
     /// A wait failed.
     #[error(transparent)]
-    Wait(#[from] crate::wait::Error),
-    /// The device refused a call.
+    Wait(wait::Error),
+    /// The device failed, or refused a call.
     #[error(transparent)]
     Device(#[from] memra_core::Error),
 }
@@ -75,6 +67,24 @@ impl Error {
             Self::Wait(error) => error.kind(),
             Self::Device(error) => error.kind(),
             _ => ErrorKind::Invalid,
+        }
+    }
+}
+
+impl From<memra_tensor::Error> for Error {
+    fn from(error: memra_tensor::Error) -> Self {
+        match error {
+            memra_tensor::Error::Device(error) => Self::Device(error),
+            other => Self::Tensor(other),
+        }
+    }
+}
+
+impl From<wait::Error> for Error {
+    fn from(error: wait::Error) -> Self {
+        match error {
+            wait::Error::Device(error) => Self::Device(error),
+            other => Self::Wait(other),
         }
     }
 }

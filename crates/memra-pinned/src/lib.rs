@@ -12,7 +12,9 @@ pub mod wait;
 pub use arena::{Arena, ArenaStats};
 pub use buffer::{Blank, PinnedBuf};
 pub use checksum::Checksum;
-pub use error::Error;
+pub use error::{Error, Result};
+// For `memra-cache` alone.
+#[doc(hidden)]
 pub use extents::Extents;
 pub use headroom::Headroom;
-pub use transfer::{Copier, InFlight, Part, Piece, Route, Transfer};
+pub use transfer::{Copier, Direction, InFlight, Part, Piece, Transfer};

@@ -41,7 +41,7 @@ struct Inner {
 /// Which way pieces go. It sets how much of the card moves them.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
-pub enum Route {
+pub enum Direction {
     /// From pinned memory to the device. The sums are of what arrived.
     Upload,
     /// From the device to pinned memory. The sums are of what left.
@@ -84,14 +84,12 @@ impl Copier {
         if pages > Self::MAX_PAGES {
             return Err(Error::TooManyPages(pages));
         }
-        if stream.is_capturing()? {
-            return Err(Error::Capturing);
-        }
+        stream.refuse_capture("queue a checked transfer")?;
         Transfer::begin(self, stream, pages)
     }
 }
 
-impl Route {
+impl Direction {
     fn shape(self, entries: usize) -> Launch {
         let (blocks, threads) = match self {
             // 256 warps with 4 KiB each in flight fill PCIe 5, and leave most of the card alone.

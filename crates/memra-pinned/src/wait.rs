@@ -26,6 +26,7 @@
 //! | in an epoll or io_uring loop | [`ReadyFd`] |
 
 mod completion;
+mod driver;
 mod error;
 mod estimator;
 mod executor;
@@ -43,12 +44,13 @@ mod word;
 use std::sync;
 
 pub use completion::{Completion, Completions, Word};
+pub use driver::Driver;
 pub use error::Error;
 pub use estimator::Estimator;
 pub use executor::Executor;
 #[cfg(target_os = "linux")]
 pub use fd::ReadyFd;
-pub use line::{Driver, Line, Slot};
+pub use line::{Line, Slot};
 pub use plan::{Clock, CompletionPort, Method, Outcome, Plan};
 pub use ticket::Ticket;
 pub use waiter::{SystemClock, Waiter};

@@ -1,10 +1,12 @@
-use std::sync::Arc;
 use std::time::Duration;
 
 use memra_core::ErrorKind;
 use memra_pinned::wait;
 
 use crate::Route;
+
+/// The result of a call into this crate.
+pub type Result<T, E = Error> = std::result::Result<T, E>;
 
 /// Why a stage could not be placed, or a payload could not cross a boundary.
 #[derive(Clone, Debug, thiserror::Error)]
@@ -85,7 +87,7 @@ pub enum Error {
     Nccl(String),
     /// A view cannot be used.
     #[error(transparent)]
-    Tensor(Arc<memra_tensor::Error>),
+    Tensor(memra_tensor::Error),
     /// A wait for the device could not be made.
     #[error(transparent)]
     Wait(wait::Error),
@@ -118,7 +120,7 @@ impl From<memra_tensor::Error> for Error {
     fn from(error: memra_tensor::Error) -> Self {
         match error {
             memra_tensor::Error::Device(error) => Self::Device(error),
-            other => Self::Tensor(Arc::new(other)),
+            other => Self::Tensor(other),
         }
     }
 }

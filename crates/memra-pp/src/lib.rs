@@ -3,7 +3,7 @@
 mod census;
 mod check;
 mod config;
-mod counters;
+mod deadline;
 mod error;
 mod label;
 mod link;
@@ -17,13 +17,16 @@ mod ring;
 mod schedule;
 mod sender;
 mod slot;
+mod stage;
+mod stats;
 
 pub use census::Census;
 pub use config::Config;
-pub use counters::{Counters, Route};
-pub use error::Error;
+pub use error::{Error, Result};
 pub use payload::{Arrival, Payload, Verdict};
-pub use placement::{Contexts, Entered, Placement, Stage};
+pub use placement::{Contexts, Placement};
 pub use receiver::Receiver;
 pub use schedule::Activity;
 pub use sender::Sender;
+pub use stage::{Entered, Stage};
+pub use stats::{Route, Stats};

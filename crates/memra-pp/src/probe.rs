@@ -24,7 +24,7 @@ pub(crate) fn at_start(ring: &Arc<Ring>) -> Result<(), Error> {
 
 /// Probes the boundary's route through a free slot, and leaves the peer route if it fails.
 pub(crate) fn run(slot: &mut Lent, sizes: &[usize]) -> Result<(), Error> {
-    let route = slot.ring.lock().counters.route;
+    let route = slot.ring.lock().stats.route;
     match prove(slot, route, sizes) {
         Err(Error::NoRoute { route: Route::Peer, .. }) => fall_back(slot),
         result => result,
@@ -35,7 +35,7 @@ pub(crate) fn run(slot: &mut Lent, sizes: &[usize]) -> Result<(), Error> {
 /// The slot's inbox is overwritten, and its outbox is kept.
 pub(crate) fn fall_back(slot: &mut Lent) -> Result<(), Error> {
     let ring = slot.ring.clone();
-    let (Some(link), Route::Peer) = (&ring.gear.link, ring.lock().counters.route) else {
+    let (Some(link), Route::Peer) = (&ring.gear.link, ring.lock().stats.route) else {
         return Ok(());
     };
     let stand_in = Root::alloc(link.from.device(), slot.size())?;
@@ -46,7 +46,7 @@ pub(crate) fn fall_back(slot: &mut Lent) -> Result<(), Error> {
         std::mem::forget(stand_in);
     }
     proved?;
-    ring.lock().counters.route = Route::Host;
+    ring.lock().stats.route = Route::Host;
     let (from, to) = (link.from.device().id(), link.to.device().id());
     tracing::warn!(%from, %to, "peer copies delivered wrong bytes, so the host route takes over");
     Ok(())
@@ -69,7 +69,7 @@ fn prove(slot: &mut Lent, route: Route, sizes: &[usize]) -> Result<(), Error> {
             })
             .inspect_err(|_| _ = ring.recover(None))?;
         if wrong > 0 {
-            ring.lock().counters.failures += 1;
+            ring.lock().stats.failures += 1;
             return Err(Error::NoRoute { route, bytes: 2 * bytes, wrong });
         }
         if size >= room {

@@ -2,11 +2,12 @@ use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
 
-use memra_pinned::wait::{self, Completion, Ticket};
+use memra_pinned::wait::{Completion, Ticket};
 
 use crate::check::Report;
-use crate::ring::{Deadline, Lent, Phase, Ring};
-use crate::{Arrival, Counters, Error, Payload, Route, Verdict, probe};
+use crate::deadline::Deadline;
+use crate::ring::{Lent, Phase, Ring};
+use crate::{Arrival, Error, Payload, Route, Stats, Verdict, probe};
 
 /// The end of a boundary that a stage's input comes out of.
 pub struct Receiver {
@@ -57,8 +58,8 @@ impl Receiver {
     }
 
     /// What has happened at this boundary, and its route.
-    pub fn counters(&self) -> Counters {
-        self.ring.lock().counters
+    pub fn stats(&self) -> Stats {
+        self.ring.lock().stats
     }
 
     fn recv_by(&mut self, deadline: Deadline) -> Result<Option<Arrival<'_>>, Error> {
@@ -69,9 +70,7 @@ impl Receiver {
     }
 
     fn take_sent(&self, deadline: Deadline) -> Result<Option<Lent>, Error> {
-        if self.ring.verifier().stream.is_capturing()? {
-            return Err(wait::Error::Capturing.into());
-        }
+        self.ring.verifier().stream.refuse_capture("receive a payload")?;
         let index = self.ring.index_of(self.next_hop);
         let mut state = self.ring.lock();
         loop {
@@ -104,7 +103,7 @@ impl Receiver {
             None if self.pumps.are_running() => slot = crate::remote::request_again(slot)?,
             None => return Err(Error::NoCopy { hop }),
         }
-        self.ring.lock().counters.resends += 1;
+        self.ring.lock().stats.resends += 1;
         self.check(slot)
     }
 
@@ -116,8 +115,8 @@ impl Receiver {
             return Err(Error::NotFailed { hop: wanted });
         }
         let mut slot = self.ring.lend(&mut state, index)?;
-        if state.counters.route == Route::Nccl {
-            state.counters.route = Route::Host;
+        if state.stats.route == Route::Nccl {
+            state.stats.route = Route::Host;
         }
         drop(state);
         probe::fall_back(&mut slot)?;
@@ -130,7 +129,7 @@ impl Receiver {
             (self.ring.clone(), self.checks, slot.index, slot.label.hop);
         let stream = &ring.verifier().stream;
         let done = self.queue_check(&mut slot).inspect_err(|_| _ = ring.recover(Some(stream)))?;
-        slot.inbox.keep_alive().fence(stream, done.event());
+        slot.inbox.keep_alive().fence(done.event());
         ring.update(|state| {
             state.cells[index].phase = Phase::Checking { hop, check, done: done.clone() }
         });
@@ -162,6 +161,6 @@ impl Drop for Receiver {
 
 impl fmt::Debug for Receiver {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_tuple("Receiver").field(&self.counters()).finish()
+        f.debug_tuple("Receiver").field(&self.stats()).finish()
     }
 }

@@ -24,14 +24,14 @@ use crate::{Config, Error, Receiver, Route, Sender, Stage};
 
 impl Stage {
     /// Builds the sending end of a boundary whose receiver is the process at the other end of
-    /// `socket`, which calls [`receive_from`](Self::receive_from). Blocks, up to the timeout.
+    /// `socket`, which calls [`connect_receiver`](Self::connect_receiver). Blocks, up to the timeout.
     ///
     /// Payloads cross by NCCL if both stages are on GPUs and neither side forces a host bounce, and
     /// otherwise through the socket. The stage must then be in its GPU's primary context.
     ///
     /// Dropping this sender waits, up to the timeout, for what it sent to reach the other process.
     /// Its copies go with it, so a payload that fails after that can only be discarded.
-    pub fn send_to(&self, socket: TcpStream, config: &Config) -> Result<Sender, Error> {
+    pub fn connect_sender(&self, socket: TcpStream, config: &Config) -> Result<Sender, Error> {
         let (ring, carrier) = meet(self, socket, config, Role::Sender)?;
         let mut sender = Sender::new(ring.clone());
         let wire = carrier.wire.clone();
@@ -40,9 +40,9 @@ impl Stage {
         Ok(sender)
     }
 
-    /// Builds the receiving end for a process that calls [`send_to`](Self::send_to), with the same
+    /// Builds the receiving end for a process that calls [`connect_sender`](Self::connect_sender), with the same
     /// number of slots.
-    pub fn receive_from(&self, socket: TcpStream, config: &Config) -> Result<Receiver, Error> {
+    pub fn connect_receiver(&self, socket: TcpStream, config: &Config) -> Result<Receiver, Error> {
         let (ring, carrier) = meet(self, socket, config, Role::Receiver)?;
         let mut receiver = Receiver::new(ring.clone());
         let wire = carrier.wire.clone();

@@ -4,7 +4,6 @@ use std::collections::BTreeSet;
 use std::ops::{Deref, DerefMut};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::time::{Duration, Instant};
 
 use memra_core::{HostMemory, Stream};
 use memra_pinned::wait::{Completion, Completions};
@@ -12,9 +11,10 @@ use memra_tensor::Root;
 use parking_lot::{Condvar, Mutex, MutexGuard};
 
 use crate::check::{Checker, Parcel};
+use crate::deadline::Deadline;
 use crate::link::Link;
 use crate::slot::{Slot, address};
-use crate::{Config, Counters, Error, Route};
+use crate::{Config, Error, Route, Stats};
 
 /// Hop `n` passes through slot `n % slots`. A slot is lent out of the ring to be worked on, so no
 /// copy is queued or made under the lock.
@@ -39,7 +39,7 @@ pub(crate) struct Gear {
 
 pub(crate) struct State {
     pub(crate) cells: Vec<Cell>,
-    pub(crate) counters: Counters,
+    pub(crate) stats: Stats,
     /// The checks that failed and whose tickets have not said so yet.
     pub(crate) failed_checks: BTreeSet<u64>,
     /// Why the other end will do nothing more.
@@ -90,7 +90,7 @@ impl Ring {
         };
         let state = State {
             cells: (0..config.slots).map(cell).collect::<Result<_, Error>>()?,
-            counters: Counters::new(route),
+            stats: Stats::new(route),
             failed_checks: BTreeSet::new(),
             ended: None,
             lost: None,
@@ -216,7 +216,7 @@ impl State {
             Phase::Checking { hop, check, .. } if check == wanted => {
                 cell.phase = Phase::Failed { hop };
                 self.failed_checks.insert(check);
-                self.counters.failures += 1;
+                self.stats.failures += 1;
             }
             _ => {}
         }
@@ -271,8 +271,8 @@ impl Drop for Lent {
     fn drop(&mut self) {
         self.ring.update(|state| {
             if let (Some(Phase::Sent), Some(slot)) = (&self.then, &self.slot) {
-                state.counters.copies += 1;
-                state.counters.bytes += slot.label.bytes as u64;
+                state.stats.copies += 1;
+                state.stats.bytes += slot.label.bytes as u64;
             }
             let cell = &mut state.cells[self.index];
             cell.slot = self.slot.take();
@@ -294,26 +294,5 @@ impl Deref for Lent {
 impl DerefMut for Lent {
     fn deref_mut(&mut self) -> &mut Slot {
         self.slot.as_mut().expect("the slot is here until the drop")
-    }
-}
-
-/// A moment to give up at.
-#[derive(Clone, Copy)]
-pub(crate) struct Deadline {
-    start: Instant,
-    patience: Duration,
-}
-
-impl Deadline {
-    pub(crate) fn after(patience: Duration) -> Self {
-        Self { start: Instant::now(), patience }
-    }
-
-    pub(crate) fn left(self) -> Duration {
-        self.patience.saturating_sub(self.start.elapsed())
-    }
-
-    pub(crate) fn missed(self, what: &'static str) -> Error {
-        Error::Timeout { what, after: self.patience }
     }
 }

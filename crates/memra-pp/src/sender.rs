@@ -6,10 +6,11 @@ use memra_pinned::wait::{self, Ticket};
 use memra_tensor::View;
 
 use crate::check::HEADER_BYTES;
+use crate::deadline::Deadline;
 use crate::label::Label;
-use crate::ring::{Deadline, Lent, Phase, Ring};
+use crate::ring::{Lent, Phase, Ring};
 use crate::schedule::{Activity, Decision, Schedule};
-use crate::{Counters, Error, Route, probe};
+use crate::{Error, Route, Stats, probe};
 
 /// The end of a boundary that a stage's output goes into.
 ///
@@ -39,7 +40,8 @@ impl Sender {
     ///
     /// The view is contiguous, on the stage's device, and has at most eight dimensions. Later work
     /// on that stream may overwrite it. The call waits, up to the boundary's timeout, only while
-    /// every slot holds a payload that is unread or unchecked. After an error nothing was sent.
+    /// every slot holds a payload that is unread or unchecked, and is then [`Error::Full`]. After an
+    /// error nothing was sent.
     pub fn send(&mut self, payload: &View<'_>) -> Result<u64, Error> {
         self.send_within(payload, self.ring.config.timeout)
     }
@@ -62,23 +64,23 @@ impl Sender {
         let rooms = free.flat_map(|(index, cell)| Some((cell.slot.as_ref()?.size(), index)));
         let roomiest = rooms.max();
         let room = roomiest.map(|(size, _)| size - HEADER_BYTES);
-        match (self.schedule.decide(state.counters.copies, room, activity), roomiest) {
+        match (self.schedule.decide(state.stats.copies, room, activity), roomiest) {
             (Decision::Run(size), Some((_, index))) => {
                 let mut slot = self.ring.lend(&mut state, index)?;
-                state.counters.probes += 1;
+                state.stats.probes += 1;
                 drop(state);
                 probe::run(&mut slot, &[size]).map(|()| true)
             }
             (decision, _) => {
-                state.counters.deferrals += u64::from(decision == Decision::Defer);
+                state.stats.deferrals += u64::from(decision == Decision::Defer);
                 Ok(false)
             }
         }
     }
 
     /// What has happened at this boundary, and its route.
-    pub fn counters(&self) -> Counters {
-        self.ring.lock().counters
+    pub fn stats(&self) -> Stats {
+        self.ring.lock().stats
     }
 
     fn send_within(&mut self, payload: &View<'_>, patience: Duration) -> Result<u64, Error> {
@@ -87,9 +89,7 @@ impl Sender {
         if !payload.is_contiguous() {
             return Err(memra_tensor::Error::NotContiguous.into());
         }
-        if stream.is_capturing()? {
-            return Err(wait::Error::Capturing.into());
-        }
+        stream.refuse_capture("send a payload")?;
         self.attempts += 1;
         let label = Label::new(self.next_hop, self.attempts, payload.dtype(), payload.shape())?;
         let (mut slot, route) = self.take_slot(Deadline::after(patience))?;
@@ -112,7 +112,7 @@ impl Sender {
         loop {
             state.check_open()?;
             if state.cells[index].is_free() {
-                return Ok((ring.lend(&mut state, index)?, state.counters.route));
+                return Ok((ring.lend(&mut state, index)?, state.stats.route));
             }
             if let Phase::Checking { check, done, .. } = state.cells[index].phase.clone() {
                 drop(state);
@@ -143,7 +143,7 @@ impl Sender {
         // SAFETY: the payload is fenced below, and the slot's `busy` event comes after this.
         unsafe { packer.pack(payload.address(), parcel)? };
         let packed = packer.stream.record()?;
-        payload.keep_alive().fence(&packer.stream, &packed);
+        payload.keep_alive().fence(&packed);
         match &self.ring.gear.link {
             Some(link) => link.deliver(slot, route, Some(&packed))?,
             None => slot.busy = Some(packed),
@@ -160,6 +160,6 @@ impl Drop for Sender {
 
 impl fmt::Debug for Sender {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_tuple("Sender").field(&self.counters()).finish()
+        f.debug_tuple("Sender").field(&self.stats()).finish()
     }
 }

@@ -1,10 +1,11 @@
 use memra_core::{DType, ErrorKind, StreamId};
+use memra_pinned::wait;
 
 /// The result of a call into this crate.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
 /// Why a call was refused or failed.
-#[derive(Debug, thiserror::Error)]
+#[derive(Clone, Debug, thiserror::Error)]
 #[non_exhaustive]
 pub enum Error {
     /// A setting is out of range.
@@ -83,12 +84,6 @@ pub enum Error {
         /// The stream that was passed.
         actual: StreamId,
     },
-    /// Only queueing a draw can be captured in a graph.
-    #[error("cannot {operation} while the sampler's stream is being captured")]
-    Capturing {
-        /// What was tried.
-        operation: &'static str,
-    },
     /// This processor lacks the instructions of the path that was asked for.
     #[error("this processor cannot run the {0:?} path")]
     PathUnavailable(crate::CpuPath),
@@ -108,22 +103,41 @@ pub enum Error {
     Device(#[from] memra_core::Error),
     /// The sampler's memory could not be allocated or read.
     #[error(transparent)]
-    Tensor(#[from] memra_tensor::Error),
+    Tensor(memra_tensor::Error),
     /// A wait failed or timed out.
     #[error(transparent)]
-    Wait(#[from] memra_pinned::wait::Error),
+    Wait(wait::Error),
 }
 
 impl Error {
     /// What a caller can do about this error.
     pub fn kind(&self) -> ErrorKind {
         match self {
+            Self::Row(error) => error.kind(),
             Self::Device(error) => error.kind(),
             Self::Tensor(error) => error.kind(),
             Self::Wait(error) => error.kind(),
             Self::GuardOverwritten { .. } => ErrorKind::Corrupt,
             Self::PathUnavailable(_) => ErrorKind::Unavailable,
             _ => ErrorKind::Invalid,
+        }
+    }
+}
+
+impl From<memra_tensor::Error> for Error {
+    fn from(error: memra_tensor::Error) -> Self {
+        match error {
+            memra_tensor::Error::Device(error) => Self::Device(error),
+            other => Self::Tensor(other),
+        }
+    }
+}
+
+impl From<wait::Error> for Error {
+    fn from(error: wait::Error) -> Self {
+        match error {
+            wait::Error::Device(error) => Self::Device(error),
+            other => Self::Wait(other),
         }
     }
 }
@@ -144,6 +158,13 @@ pub enum RowError {
     /// The request has penalties, and its history has outgrown the sampler's `max_history`.
     #[error("the request's history is longer than the sampler keeps")]
     HistoryFull,
+}
+
+impl RowError {
+    /// What a caller can do about this error.
+    pub fn kind(&self) -> ErrorKind {
+        ErrorKind::Invalid
+    }
 }
 
 pub(crate) fn check_range(what: &'static str, actual: usize, min: usize, max: usize) -> Result<()> {

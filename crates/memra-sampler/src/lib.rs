@@ -15,8 +15,10 @@ pub use cpu::{CpuPath, CpuSampler, Verified};
 pub use device::{Batch, Builder, Draw, Draws, Sampler};
 pub use error::{Error, Result, RowError};
 pub use half::{bf16, f16};
-pub use logprobs::{Logprobs, MAX_TOP_LOGPROBS, Report};
-pub use memra_pinned::wait::Ticket;
+pub use logprobs::{Logprobs, MAX_LOGPROBS, Report};
 pub use request::Request;
 pub use row::Row;
 pub use settings::Settings;
+
+/// A draw in flight. Poll it, wait for it, `.await` it or drop it: the work goes on.
+pub type Ticket<T> = memra_pinned::wait::Ticket<T, Error>;

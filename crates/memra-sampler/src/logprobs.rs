@@ -4,7 +4,7 @@ use std::fmt;
 use crate::arithmetic::{Key, MASS_OF_ONE, Scale};
 
 /// The most tokens that a row's log-probabilities can list.
-pub const MAX_TOP_LOGPROBS: usize = 256;
+pub const MAX_LOGPROBS: usize = 256;
 
 /// Which log-probabilities to report, and how many of the likeliest tokens to list beside the
 /// drawn one. Asking never changes the token.

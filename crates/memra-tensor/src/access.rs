@@ -1,11 +1,12 @@
 use std::any::Any;
 
-use crate::keep_alive::Storage;
 use crate::layout::reach;
+use crate::storage::Storage;
 use crate::{Error, ProviderKind, Root, RootId};
 
 /// Asks for strided elements of a root on its device, in terms that need no address or dtype.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub struct AccessRequest<'a> {
     /// The root that the caller means.
     pub root: RootId,
@@ -19,6 +20,25 @@ pub struct AccessRequest<'a> {
     pub strides: &'a [isize],
     /// Elements from the start of the root to the one whose indices are all zero.
     pub offset: usize,
+}
+
+impl<'a> AccessRequest<'a> {
+    /// Elements within the first `len` bytes of `root`, at offset zero.
+    pub fn new(
+        root: RootId,
+        len: usize,
+        element_size: usize,
+        shape: &'a [usize],
+        strides: &'a [isize],
+    ) -> Self {
+        Self { root, len, element_size, shape, strides, offset: 0 }
+    }
+
+    /// Sets the [`offset`](Self::offset).
+    #[must_use]
+    pub fn at(self, offset: usize) -> Self {
+        Self { offset, ..self }
+    }
 }
 
 /// An [`AccessRequest`] whose every element is inside its root. Only the root can make one.

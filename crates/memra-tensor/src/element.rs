@@ -1,10 +1,11 @@
 use half::{bf16, f16};
 use memra_core::DType;
-use num_complex::{Complex32, Complex64};
 
 use crate::Error;
 
-/// The Rust type of a [`DType`]'s elements. Sealed: there is one for each dtype.
+/// The Rust type of a [`DType`]'s elements. It has no padding, and the trait is sealed.
+///
+/// The complex types need the feature `num-complex-0-4`.
 pub trait Element: sealed::Sealed + Copy + Default + Send + Sync + 'static {
     /// The dtype that this type stands for.
     const DTYPE: DType;
@@ -39,8 +40,9 @@ macro_rules! elements {
 elements! {
     bool => Bool, u8 => U8, i8 => I8, u32 => U32, i32 => I32, i64 => I64,
     F8E4M3 => F8E4M3, F8E5M2 => F8E5M2, f16 => F16, bf16 => BF16, f32 => F32, f64 => F64,
-    Complex32 => Complex32, Complex64 => Complex64,
 }
+#[cfg(feature = "num-complex-0-4")]
+elements!(num_complex::Complex32 => Complex32, num_complex::Complex64 => Complex64);
 
 /// The type of a complex number's parts; any other type is its own.
 pub(crate) const fn real_part(dtype: DType) -> DType {

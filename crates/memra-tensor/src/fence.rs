@@ -1,4 +1,4 @@
-use memra_core::{Event, Stream, StreamId};
+use memra_core::Event;
 use parking_lot::Mutex;
 use smallvec::SmallVec;
 
@@ -17,23 +17,22 @@ struct State {
 
 #[derive(Clone)]
 struct Fence {
-    stream: StreamId,
     number: u64,
     event: Event,
 }
 
 impl Fences {
-    pub(crate) fn add(&self, stream: &Stream, event: &Event) {
+    pub(crate) fn add(&self, event: &Event) {
         let mut state = self.0.lock();
         state.issued += 1;
-        let fence = Fence { stream: stream.id(), number: state.issued, event: event.clone() };
+        let fence = Fence { number: state.issued, event: event.clone() };
         let latest = &mut state.latest;
         // Fences can arrive in any order, and from safe code, so only the events can say which
         // is the later.
         if latest.iter().any(|held| held.event.covers(event)) {
             return;
         }
-        latest.retain(|held| !(held.stream == fence.stream && event.covers(&held.event)));
+        latest.retain(|held| !event.covers(&held.event));
         if latest.len() >= PRUNE_FROM && latest.len() == latest.capacity() {
             latest.retain(|earlier| !matches!(earlier.event.is_complete(), Ok(true)));
         }

@@ -13,19 +13,21 @@ mod layout;
 mod provider;
 mod root;
 mod span;
+mod storage;
 mod transfer;
 mod view;
 mod view_mut;
 
 pub use access::{Access, AccessRequest, CheckedRequest};
 pub use element::{Element, F8E4M3, F8E5M2};
-pub use error::{Error, Refused};
+pub use error::{Error, Refused, Result};
 pub use half::{bf16, f16};
 pub use host::Recycler;
 pub use identity::{AllocationId, Domain, RootId};
 pub use keep_alive::KeepAlive;
 pub use layout::MAX_RANK;
 pub use memra_core::DType;
+#[cfg(feature = "num-complex-0-4")]
 pub use num_complex::{Complex32, Complex64};
 #[cfg(feature = "cudarc-0-19")]
 pub use provider::cudarc::OwnedCudaSlice;

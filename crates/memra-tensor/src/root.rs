@@ -5,8 +5,8 @@ use std::sync::Arc;
 use memra_core::{DType, DeviceId};
 
 use crate::element::{alignment, real_part};
-use crate::keep_alive::Storage;
 use crate::layout::Layout;
+use crate::storage::Storage;
 use crate::{
     Error, HostAccess, KeepAlive, Provider, ProviderKind, Refused, RootId, Span, View, ViewMut,
 };
@@ -82,7 +82,7 @@ impl Root {
 
     /// The root's identity.
     pub fn id(&self) -> RootId {
-        self.extent().root()
+        self.extent().root_id()
     }
 
     /// All of the root's bytes.
@@ -217,7 +217,7 @@ impl Root {
     }
 
     pub(crate) fn check_span(&self, span: Span, dtype: DType) -> Result<(), Error> {
-        self.check_id(span.root())?;
+        self.check_id(span.root_id())?;
         // Safety must not rest on a provider never repeating an id.
         self.span(span.offset(), span.len())?;
         self.check_dtype(dtype)?;

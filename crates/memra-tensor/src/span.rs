@@ -18,7 +18,7 @@ impl Span {
     }
 
     /// The root that the bytes belong to.
-    pub fn root(self) -> RootId {
+    pub fn root_id(self) -> RootId {
         self.root
     }
 

@@ -68,7 +68,7 @@ impl ViewMut<'_> {
         // Their roots are fenced before the borrows end, or are leaked.
         unsafe { stream.copy(self.address(), source.address(), self.byte_len())? };
         match stream.record() {
-            Ok(copied) => roots.iter().for_each(|root| root.fence(stream, &copied)),
+            Ok(copied) => roots.iter().for_each(|root| root.fence(&copied)),
             Err(_) => stream.synchronize().inspect_err(|_| std::mem::forget(roots))?,
         }
         Ok(())

@@ -4,8 +4,8 @@ use std::sync::Arc;
 
 use memra_core::{DType, DeviceId};
 
-use crate::keep_alive::Storage;
 use crate::layout::Layout;
+use crate::storage::Storage;
 use crate::{Element, Error, KeepAlive, ProviderKind, RootId, element};
 
 /// Elements of a root to read: a dtype, a shape and strides.
@@ -71,7 +71,7 @@ macro_rules! describe_view {
 
         /// The identity of the root.
         pub fn root_id(&self) -> RootId {
-            self.inner().storage.extent.root()
+            self.inner().storage.extent.root_id()
         }
 
         /// Who supplied the root's memory.

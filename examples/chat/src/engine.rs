@@ -151,7 +151,7 @@ impl Engine {
     fn sample(&mut self, logits: &Tensor) -> Result<u32> {
         let backend = self.pipeline.last();
         let logits = backend.register(logits)?;
-        let draws = self.sampler.sample(&backend.stream, Batch::new(logits.view()?))?.wait()?;
+        let draws = self.sampler.sample(Batch::new(logits.view()?), &backend.stream)?.wait()?;
         Ok(draws.tokens().next().context("the sampler drew nothing")??)
     }
 

@@ -7,7 +7,7 @@ use anyhow::{Context, Result, ensure};
 use libloading::Library;
 use memra_cache::{Cache, Tier};
 use memra_core::{DType, Device, Stream};
-use memra_pinned::Route;
+use memra_pinned::Direction;
 use memra_tensor::{Root, bf16};
 
 use super::engine::{Engine, GIB, llama};
@@ -20,7 +20,7 @@ const PRODUCTS: usize = 200;
 /// Reports the same with no staging, and what the restores keep of the link in each case.
 pub(super) fn beside_restore(bench: &Bench, gpu: &Device) -> Result<Figure> {
     let _bound = gpu.bind()?;
-    let (products, plain) = (Products::new(gpu)?, PlainCopy::new(gpu, GIB, Route::Upload)?);
+    let (products, plain) = (Products::new(gpu)?, PlainCopy::new(gpu, GIB, Direction::Upload)?);
     let mut engine = Engine::dense(&llama(gpu, 8)?, GIB)?;
     let mut measure = |staging: u64, name: &str| -> Result<Figure> {
         let (cache, scope) = engine

@@ -3,7 +3,7 @@
 use anyhow::{Result, ensure};
 use memra_cache::{Attention, Cache, Layout, Model, Place, Pool, Tier};
 use memra_core::{DType, Device, Stream};
-use memra_pinned::{PinnedBuf, Route};
+use memra_pinned::{Direction, PinnedBuf};
 use memra_tensor::Root;
 
 use super::engine::{Engine, GIB, PAGE_TOKENS, llama, random};
@@ -19,15 +19,17 @@ pub(super) struct PlainCopy {
 }
 
 impl PlainCopy {
-    pub(super) fn new(gpu: &Device, bytes: usize, route: Route) -> Result<Self> {
+    pub(super) fn new(gpu: &Device, bytes: usize, direction: Direction) -> Result<Self> {
         let stream = gpu.stream()?;
         let pinned = || -> Result<Root> {
             let mut buffer = PinnedBuf::zeroed(gpu, bytes)?;
             fastrand::Rng::with_seed(1).fill(&mut buffer);
             Ok(buffer.into_root())
         };
-        let from = if route == Route::Upload { pinned()? } else { random(&stream, bytes, 1)? };
-        let to = if route == Route::Download { pinned()? } else { Root::alloc(gpu, bytes)? };
+        let from =
+            if direction == Direction::Upload { pinned()? } else { random(&stream, bytes, 1)? };
+        let to =
+            if direction == Direction::Download { pinned()? } else { Root::alloc(gpu, bytes)? };
         Ok(Self { stream, from, to })
     }
 
@@ -62,12 +64,12 @@ pub(super) fn restore_hybrid(gpu: &Device) -> Result<Figure> {
 fn restore(mut engine: Engine, tier: Tier, staging: u64) -> Result<Figure> {
     let (bytes, builder) = (engine.bytes(), Cache::builder(&engine.layout).staging(staging));
     let budget = bytes as u64 + (1 << 20);
-    let (builder, route) = match tier {
-        Tier::Device => (builder.device_budget(budget), Route::Local),
-        _ => (builder.host_budget(budget), Route::Upload),
+    let (builder, direction) = match tier {
+        Tier::Device => (builder.device_budget(budget), Direction::Local),
+        _ => (builder.host_budget(budget), Direction::Upload),
     };
     let (cache, scope) = engine.cached(builder)?;
-    let plain = PlainCopy::new(&engine.stream.device().clone(), bytes, route)?;
+    let plain = PlainCopy::new(&engine.stream.device().clone(), bytes, direction)?;
     let (ours, baseline) =
         medians(RUNS, || seconds(|| engine.restore(&cache, &scope, tier)), || plain.seconds())?;
     Ok(Figure::bandwidth(bytes, ours, baseline))
@@ -97,7 +99,7 @@ pub(super) fn demote(gpu: &Device) -> Result<Figure> {
         ensure!(cache.stats().host.used_bytes == GIB as u64, "not every page was demoted");
         Ok(time)
     };
-    let plain = PlainCopy::new(gpu, GIB, Route::Download)?;
+    let plain = PlainCopy::new(gpu, GIB, Direction::Download)?;
     let (ours, baseline) = medians(RUNS, demote, || plain.seconds())?;
     cache.settle()?;
     let (_table, restored) =

@@ -68,7 +68,7 @@ fn wall(bench: &Bench, gpu: &Device) -> Result<Figure> {
     let stand = Stand::new(&stream, &generate(Kind::Zipf, 1, LLAMA), LLAMA)?;
     let mut sampler = stand.sampler(1, &Request::new(TOP_P)?)?;
     let mut call = || {
-        let draws = sampler.sample(&stream, stand.batch(1)?)?.wait()?;
+        let draws = sampler.sample(stand.batch(1)?, &stream)?.wait()?;
         Ok(draws.tokens().next().transpose()?)
     };
     let times = (0..206).map(|_| seconds(&mut call)).collect::<Result<Vec<_>>>()?;
@@ -204,7 +204,7 @@ impl<'a> Stand<'a> {
         let (stream, mut sampler) = (self.stream, self.sampler(rows, request)?);
         let draws = || {
             (0..DRAWS)
-                .try_for_each(|_| anyhow::Ok(sampler.queue(stream, shape(self.batch(rows)?))?))
+                .try_for_each(|_| anyhow::Ok(sampler.queue(shape(self.batch(rows)?), stream)?))
         };
         let graph = stream.capture(draws)?;
         // SAFETY: the sampler and the batch's memory outlive the waits below.

@@ -5,7 +5,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use memra_cache::Error;
 use memra_core::testing::{Rig, on_every_backend};
 use memra_core::{DType, Stream};
-use memra_pinned::Route;
+use memra_pinned::Direction;
 use memra_tensor::Root;
 
 use crate::engine::{Engine, and_next, assert_idle, cached, dense, open, sized, text};
@@ -20,7 +20,7 @@ fn queue_copy(stream: &Stream, from: &Engine, to: &mut Engine) {
             to.view_mut(DType::U8, &shape).unwrap(),
         );
         // Dropping it could wake a watcher, whose polling would make a simulated device run.
-        std::mem::forget(copier.copy(stream, Route::Local, &mut [part.unwrap()]).unwrap());
+        std::mem::forget(copier.copy(Direction::Local, &mut [part.unwrap()], stream).unwrap());
     }
     std::mem::forget(copier);
 }
@@ -159,7 +159,7 @@ fn gpu_capture_is_refused_and_survives_the_caches_other_work() {
     let graph = stream.capture(|| {
         drop(in_flight);
         let refused = cache.lookup(&scope, &text(1, 17))?.restore(&state, &stream);
-        assert!(matches!(refused, Err(Error::Pinned(memra_pinned::Error::Capturing))));
+        assert!(matches!(refused, Err(Error::Device(memra_core::Error::Capturing { .. }))));
         cache.settle()
     });
     graph.unwrap();

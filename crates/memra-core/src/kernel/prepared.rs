@@ -54,6 +54,7 @@ impl Stream {
     /// # Safety
     ///
     /// As for [`launch`](Self::launch), and no other thread is queuing the same one.
+    #[doc(hidden)]
     pub unsafe fn launch_prepared(&self, launch: &PreparedLaunch) -> Result<()> {
         self.device().check_owns("the kernel", launch.kernel.module.0.device.id())?;
         // SAFETY: the graph is alive, and the caller vouches for its memory.

@@ -1,5 +1,7 @@
 //! Finding ordering bugs and exercising failures without a GPU.
 //!
+//! This module is outside the stable API: to use it, depend on an exact version.
+//!
 //! ```
 //! memra_core::testing::on_every_backend! {
 //!     fn an_event_completes_with_its_stream(rig) {
@@ -17,6 +19,7 @@ mod faults;
 mod rig;
 mod simulator;
 
+#[doc(hidden)]
 pub use allocator::CountingAllocator;
 pub(crate) use faults::Faults;
 pub use faults::{Crossing, Fault};

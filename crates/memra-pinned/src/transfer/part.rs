@@ -3,7 +3,7 @@
 use memra_core::Stream;
 use memra_tensor::{ProviderKind, View, ViewMut};
 
-use super::{Copier, InFlight, Piece, Route};
+use super::{Copier, Direction, InFlight, Piece};
 use crate::wait::{Completion, Ticket};
 use crate::{Checksum, Error};
 
@@ -42,9 +42,9 @@ impl Copier {
     /// wait for the copy, whatever becomes of the ticket.
     pub fn copy(
         &self,
-        stream: &Stream,
-        route: Route,
+        direction: Direction,
         parts: &mut [Part<'_>],
+        stream: &Stream,
     ) -> Result<Ticket<Vec<Checksum>, Error>, Error> {
         let views = || parts.iter().flat_map(|part| [part.from.clone(), part.to.as_view()]);
         for view in views() {
@@ -55,12 +55,12 @@ impl Copier {
                 self.device().check_owns("a view", view.device_id())?;
             }
         }
-        let (in_flight, done) = self.queue(stream, route, parts).inspect_err(|_| {
+        let (in_flight, done) = self.queue(stream, direction, parts).inspect_err(|_| {
             if stream.synchronize().is_err() {
                 views().for_each(|view| std::mem::forget(view.keep_alive()));
             }
         })?;
-        views().for_each(|view| view.keep_alive().fence(stream, done.event()));
+        views().for_each(|view| view.keep_alive().fence(done.event()));
         Ok(Ticket::new([done], move |outcome| {
             outcome?;
             Ok(in_flight.checksums()?.to_vec())
@@ -70,7 +70,7 @@ impl Copier {
     fn queue(
         &self,
         stream: &Stream,
-        route: Route,
+        direction: Direction,
         parts: &[Part<'_>],
     ) -> Result<(InFlight, Completion), Error> {
         let pages = parts.iter().map(|part| part.page.saturating_add(1)).max().unwrap_or(0);
@@ -82,7 +82,7 @@ impl Copier {
             let piece = Piece::new(*page, *position, from.address(), from.byte_len());
             // SAFETY: the borrows keep the writes apart from everything else until `copy` has
             // fenced the roots, and sources in several roots are not staged.
-            unsafe { transfer.push(route, piece.to(to.address()))? };
+            unsafe { transfer.push(direction, piece.to(to.address()))? };
         }
         Ok((transfer.finish()?, self.0.completions.after(stream)?))
     }

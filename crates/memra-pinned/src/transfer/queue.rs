@@ -5,7 +5,7 @@ use memra_core::{Event, Stream};
 
 use super::piece::Entry;
 use super::scratch::Scratch;
-use super::{Copier, Piece, Route, twin};
+use super::{Copier, Direction, Piece, twin};
 use crate::{Checksum, Error};
 
 /// Stands in for sums until they arrive, so that an earlier transfer's cannot pass for them.
@@ -15,13 +15,14 @@ const UNSET: u8 = 0xa5;
 ///
 /// Dropping it unfinished, as after an error, waits for the stream.
 #[derive(Debug)]
+#[must_use = "a transfer runs to its end only once it is finished"]
 pub struct Transfer<'a> {
     copier: &'a Copier,
     stream: &'a Stream,
     /// `None` once finished.
     scratch: Option<Scratch>,
     pages: usize,
-    route: Route,
+    direction: Direction,
     /// The part of the current list that has not been launched, and how much of it is written.
     list: *mut [Entry],
     listed: usize,
@@ -49,13 +50,13 @@ impl<'a> Transfer<'a> {
         let sources_ready = copier.0.staging.is_some().then(|| stream.record()).transpose()?;
         let scratch = Some(copier.0.shelf.take(copier.device(), pages)?);
         let list = std::ptr::slice_from_raw_parts_mut(std::ptr::dangling_mut(), 0);
-        let route = Route::Local;
+        let direction = Direction::Local;
         let mut transfer = Self {
             copier,
             stream,
             scratch,
             pages,
-            route,
+            direction,
             list,
             listed: 0,
             lists_used: 0,
@@ -82,24 +83,26 @@ impl<'a> Transfer<'a> {
     ///
     /// Its memory must be addressable by the device, and stay valid and free of races until the
     /// transfer has run. No piece may write what another reads or writes. All the sources of
-    /// [`Route::Upload`] must lie in one allocation.
+    /// [`Direction::Upload`] must lie in one allocation.
     #[inline]
-    pub unsafe fn push(&mut self, route: Route, piece: Piece) -> Result<(), Error> {
+    pub unsafe fn push(&mut self, direction: Direction, piece: Piece) -> Result<(), Error> {
         // A long list is made here a piece at a time, while the device waits for it.
         match piece.uncut() {
-            Some(entry) if route == self.route && piece.page < self.pages => self.append(entry),
-            _ => self.cut_and_append(route, &piece),
+            Some(entry) if direction == self.direction && piece.page < self.pages => {
+                self.append(entry)
+            }
+            _ => self.cut_and_append(direction, &piece),
         }
     }
 
     #[inline(never)]
-    fn cut_and_append(&mut self, route: Route, piece: &Piece) -> Result<(), Error> {
+    fn cut_and_append(&mut self, direction: Direction, piece: &Piece) -> Result<(), Error> {
         if piece.page >= self.pages {
             return Err(Error::NoSuchPage { page: piece.page, pages: self.pages });
         }
-        if route != self.route {
+        if direction != self.direction {
             self.launch()?;
-            self.route = route;
+            self.direction = direction;
         }
         piece.cut(|entry| self.append(entry))
     }
@@ -169,11 +172,14 @@ impl<'a> Transfer<'a> {
             std::slice::from_raw_parts_mut(first, listed)
         };
         let (copier, stream) = (self.copier, self.stream);
-        let staging =
-            copier.0.staging.as_ref().filter(|_| self.may_stage && self.route == Route::Upload);
+        let staging = copier
+            .0
+            .staging
+            .as_ref()
+            .filter(|_| self.may_stage && self.direction == Direction::Upload);
         // While another thread is using the staging buffer, the kernel reads the host itself.
         let Some(mut staging) = staging.and_then(|staging| staging.try_lock()) else {
-            return self.run(entries, self.route);
+            return self.run(entries, self.direction);
         };
         if let Some(ready) = self.sources_ready.take() {
             staging.stream.wait(&ready)?;
@@ -183,7 +189,7 @@ impl<'a> Transfer<'a> {
             let batch = unsafe { staging.fill(entries, stream)? };
             let (now, later) = entries.split_at_mut(batch.entries);
             let launched =
-                self.run(now, if batch.all_staged { Route::Local } else { Route::Upload });
+                self.run(now, if batch.all_staged { Direction::Local } else { Direction::Upload });
             launched.and_then(|()| Ok(staging.launched(stream)?)).inspect_err(|_| {
                 // Without its event, the half must be idle before another transfer gets it.
                 let _ = stream.synchronize();
@@ -193,7 +199,7 @@ impl<'a> Transfer<'a> {
         Ok(())
     }
 
-    fn run(&mut self, entries: &[Entry], route: Route) -> Result<(), Error> {
+    fn run(&mut self, entries: &[Entry], direction: Direction) -> Result<(), Error> {
         if entries.is_empty() {
             return Ok(());
         }
@@ -206,13 +212,13 @@ impl<'a> Transfer<'a> {
         // SAFETY: `push`'s caller vouches for the pieces, and the scratch is kept until they ran.
         let queued = unsafe {
             match &copier.0.kernel {
-                Some(kernel) => stream.launch(kernel, route.shape(entries.len()), &arguments),
+                Some(kernel) => stream.launch(kernel, direction.shape(entries.len()), &arguments),
                 None => stream.run_on_host(move |link| {
                     let entries = std::slice::from_raw_parts(
                         arguments.entries as *const Entry,
                         arguments.count as usize,
                     );
-                    twin::run(entries, arguments.sums as *mut Checksum, route, link);
+                    twin::run(entries, arguments.sums as *mut Checksum, direction, link);
                 }),
             }
         };
@@ -234,6 +240,7 @@ impl Drop for Transfer<'_> {
 
 /// A checked transfer that has been queued. Dropping it does not wait.
 #[derive(Debug)]
+#[must_use = "the pieces move, but their sums are lost"]
 pub struct InFlight {
     copier: Copier,
     /// `None` only while it is dropped.

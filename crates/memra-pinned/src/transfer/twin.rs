@@ -2,7 +2,7 @@
 
 use memra_core::Link;
 
-use super::Route;
+use super::Direction;
 use super::piece::Entry;
 use crate::Checksum;
 
@@ -12,7 +12,7 @@ use crate::Checksum;
 pub(super) unsafe fn run(
     entries: &[Entry],
     sums: *mut Checksum,
-    route: Route,
+    direction: Direction,
     link: &mut Link<'_>,
 ) {
     for entry in entries {
@@ -24,10 +24,10 @@ pub(super) unsafe fn run(
             let position = entry.position.wrapping_add(row * u64::from(entry.position_stride));
             // SAFETY: the caller vouches for the ranges and the page.
             unsafe {
-                if to != 0 && route != Route::Local && !link.is_reliable() {
+                if to != 0 && direction != Direction::Local && !link.is_reliable() {
                     link.copy(to, from, bytes);
                     // The kernel sums on the device's side of the link.
-                    (from, to) = (if route == Route::Download { from } else { to }, 0);
+                    (from, to) = (if direction == Direction::Download { from } else { to }, 0);
                 }
                 *sums.add(entry.page as usize) +=
                     Checksum::carry(to as *mut u8, from as *const u8, bytes, position);

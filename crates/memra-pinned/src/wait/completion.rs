@@ -122,9 +122,7 @@ impl Completions {
     /// Reserves a slot and its next number, so that no lock is held while the write is queued.
     fn claim(&self, stream: &Stream) -> Result<(Arc<Page>, Slot, u64), Error> {
         self.device.check_owns("the stream", stream.device().id())?;
-        if stream.is_capturing()? {
-            return Err(Error::Capturing);
-        }
+        stream.refuse_capture("queue a completion")?;
         loop {
             for take_idle in [false, true] {
                 let claim = |page: &Arc<Page>| {

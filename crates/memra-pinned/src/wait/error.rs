@@ -13,9 +13,6 @@ pub enum Error {
     /// The ticket was asked for its result a second time.
     #[error("the ticket has already given its result")]
     Spent,
-    /// A completion was asked for inside a graph capture, where nothing runs.
-    #[error("a stream that is being captured has no completion")]
-    Capturing,
     /// The operating system refused a thread or a file descriptor.
     #[error("cannot create {what}: {cause}")]
     System {
@@ -34,7 +31,7 @@ impl Error {
     pub fn kind(&self) -> ErrorKind {
         match self {
             Self::Timeout(_) | Self::System { .. } => ErrorKind::TryLater,
-            Self::Spent | Self::Capturing => ErrorKind::Invalid,
+            Self::Spent => ErrorKind::Invalid,
             Self::Device(error) => error.kind(),
         }
     }

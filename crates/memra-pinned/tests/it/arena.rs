@@ -49,13 +49,11 @@ fn a_partial_write_does_not_make_a_lease_readable() {
 
 #[test]
 fn three_bytes_are_not_an_f32() {
-    let mut buffer = PinnedBuf::zeroed(&Device::cpu(), 3).unwrap();
+    let buffer = PinnedBuf::zeroed(&Device::cpu(), 3).unwrap();
     assert_eq!(*buffer, [0; 3]);
-    assert_eq!(
-        buffer.as_elements::<f32>().unwrap_err().to_string(),
-        "3 bytes cannot be viewed as f32"
-    );
-    assert!(buffer.as_elements_mut::<f32>().is_err());
+    let root = buffer.into_root();
+    let refused = root.slice::<f32>(root.extent());
+    assert!(matches!(refused, Err(memra_tensor::Error::PartialElement { len: 3, .. })));
 }
 
 #[test]

@@ -1,6 +1,6 @@
 use memra_core::testing::{Fault, Rig, on_every_backend};
 use memra_core::{DType, Device, Stream};
-use memra_pinned::{Checksum, Copier, Error, Part, Piece, PinnedBuf, Route};
+use memra_pinned::{Checksum, Copier, Direction, Error, Part, Piece, PinnedBuf};
 use memra_tensor::Root;
 
 use crate::random_bytes;
@@ -23,13 +23,13 @@ fn contents(root: &Root, stream: &Stream) -> Vec<u8> {
 }
 
 /// Moves random pieces whose sizes are multiples of `unit`, and checks them against plain slices.
-fn move_random_pieces(copier: &Copier, route: Route, unit: usize, longest_run: usize) {
+fn move_random_pieces(copier: &Copier, direction: Direction, unit: usize, longest_run: usize) {
     const BYTES: usize = 3 << 20;
     let stream = copier.device().stream().unwrap();
     let mut rng = fastrand::Rng::with_seed((unit + longest_run) as u64);
     let (source, mut expected) = (random_bytes(1, BYTES), vec![0xee; BYTES]);
-    let from = memory(&stream, route == Route::Upload, &source);
-    let to = memory(&stream, route == Route::Download, &expected);
+    let from = memory(&stream, direction == Direction::Upload, &source);
+    let to = memory(&stream, direction == Direction::Download, &expected);
     let mut sums = [Checksum::default(); 7];
     let mut transfer = copier.begin(&stream, sums.len()).unwrap();
     let (mut read, mut written) = (0, 0);
@@ -57,23 +57,23 @@ fn move_random_pieces(copier: &Copier, route: Route, unit: usize, longest_run: u
             position_stride as u64,
         );
         let piece = if copied { piece.to(address(&to) + written as u64) } else { piece };
-        unsafe { transfer.push(route, piece).unwrap() };
+        unsafe { transfer.push(direction, piece).unwrap() };
         (read, written) = (read + rows * from_stride, written + rows * to_stride);
     }
     assert_eq!(
         transfer.finish().unwrap().checksums().unwrap(),
         sums,
-        "{route:?} in units of {unit}"
+        "{direction:?} in units of {unit}"
     );
-    assert!(contents(&to, &stream) == expected, "{route:?} in units of {unit}");
+    assert!(contents(&to, &stream) == expected, "{direction:?} in units of {unit}");
 }
 
 on_every_backend! {
     fn pieces_of_any_shape_arrive_with_the_cpus_checksums(rig) {
         let copier = Copier::new(rig.device()).unwrap();
-        for route in [Route::Upload, Route::Download, Route::Local] {
+        for direction in [Direction::Upload, Direction::Download, Direction::Local] {
             for (unit, longest_run) in [(16, 100_000), (16, 256), (4, 5000), (1, 5000)] {
-                move_random_pieces(&copier, route, unit, longest_run);
+                move_random_pieces(&copier, direction, unit, longest_run);
             }
         }
     }
@@ -82,7 +82,7 @@ on_every_backend! {
         for staging in [1, 600 << 10, (1 << 20) + 77, 16 << 20] {
             let copier = Copier::with_staging(rig.device(), staging).unwrap();
             for (unit, longest_run) in [(16, 400_000), (16, 2000), (1, 400_000)] {
-                move_random_pieces(&copier, Route::Upload, unit, longest_run);
+                move_random_pieces(&copier, Direction::Upload, unit, longest_run);
             }
         }
     }
@@ -93,7 +93,7 @@ on_every_backend! {
         let (from, mut to) = (memory(&stream, false, &page), memory(&stream, true, &vec![0; 1 << 20]));
         let views = (from.view(DType::U8, &[1 << 20]), to.view_mut(DType::U8, &[1 << 20]));
         let part = Part::new(views.0.unwrap(), views.1.unwrap()).unwrap();
-        std::mem::forget(copier.copy(&stream, Route::Download, &mut [part]).unwrap());
+        std::mem::forget(copier.copy(Direction::Download, &mut [part], &stream).unwrap());
         assert!(to.bytes(to.extent()).unwrap() == page);
     }
 
@@ -121,7 +121,7 @@ fn damage_on_the_way_up_changes_the_sum() {
             rig.simulator().unwrap().corrupt_copy(0, fault);
             let mut transfer = copier.begin(&stream, 1).unwrap();
             let piece = Piece::new(0, 0, address(&from), page.len()).to(address(&to));
-            unsafe { transfer.push(Route::Upload, piece).unwrap() };
+            unsafe { transfer.push(Direction::Upload, piece).unwrap() };
             assert_ne!(transfer.finish().unwrap().checksums().unwrap(), [Checksum::of(&page, 0)]);
         }
     }
@@ -138,6 +138,6 @@ fn a_foreign_stream_and_a_page_out_of_range_are_refused() {
     ));
     assert!(matches!(copier.begin(&ours, usize::MAX), Err(Error::TooManyPages(_))));
     let refused =
-        unsafe { copier.begin(&ours, 1).unwrap().push(Route::Local, Piece::new(1, 0, 0, 0)) };
+        unsafe { copier.begin(&ours, 1).unwrap().push(Direction::Local, Piece::new(1, 0, 0, 0)) };
     assert!(matches!(refused, Err(Error::NoSuchPage { page: 1, pages: 1 })));
 }

@@ -7,7 +7,8 @@ use parking_lot::MutexGuard;
 
 use super::wire::{Message, Wire};
 use super::{Carrier, NAP, out_of_turn};
-use crate::ring::{Cell, Deadline, Lent, Phase, Ring};
+use crate::deadline::Deadline;
+use crate::ring::{Cell, Lent, Phase, Ring};
 use crate::{Error, Route};
 
 /// Fills slots with what the sender transmits.
@@ -55,7 +56,7 @@ fn accept_all(ring: &Arc<Ring>, carrier: &mut Carrier) -> Result<(), Error> {
 pub(super) fn report(ring: &Arc<Ring>, wire: &Wire) {
     let mut state = ring.lock();
     while state.ended.is_none() {
-        let route = state.counters.route;
+        let route = state.stats.route;
         let news = state.cells.iter_mut().find_map(|cell| {
             let hop = cell.slot.as_ref()?.label.hop;
             let (message, phase) = match cell.phase {

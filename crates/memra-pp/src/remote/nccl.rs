@@ -8,7 +8,8 @@ use memra_tensor::Root;
 
 use super::wire::Wire;
 use crate::Error;
-use crate::ring::{Deadline, Lent};
+use crate::deadline::Deadline;
+use crate::ring::Lent;
 use crate::slot::address;
 
 const SUCCESS: c_int = 0;

@@ -5,7 +5,8 @@ use std::time::Duration;
 
 use super::wire::{Message, Wire};
 use super::{Carrier, out_of_turn};
-use crate::ring::{Deadline, Lent, Phase, Ring};
+use crate::deadline::Deadline;
+use crate::ring::{Lent, Phase, Ring};
 use crate::{Error, Route};
 
 /// Passes on what the sender packs, and what the receiver asks for again.
@@ -44,7 +45,7 @@ fn take_work(ring: &Arc<Ring>, next_hop: u64) -> Result<Option<(Lent, Route)>, E
         let requested = state.cells.iter().position(|cell| matches!(cell.phase, Phase::Requested));
         if let Some(index) = requested.or(state.cells[next].is_sent().then_some(next)) {
             state.cells[index].phase = Phase::Away;
-            return Ok(Some((ring.lend(&mut state, index)?, state.counters.route)));
+            return Ok(Some((ring.lend(&mut state, index)?, state.stats.route)));
         } else if state.ended.is_some() {
             return Ok(None);
         }
@@ -65,10 +66,10 @@ pub(super) fn listen(ring: &Arc<Ring>, wire: &Wire) {
             if !matches!(cell.phase, Phase::Away) {
                 return Err(out_of_turn());
             }
-            state.counters.resends += u64::from(matches!(phase, Phase::Requested));
+            state.stats.resends += u64::from(matches!(phase, Phase::Requested));
             cell.phase = phase;
             if route == Route::Host {
-                state.counters.route = route;
+                state.stats.route = route;
             }
             Ok(())
         })

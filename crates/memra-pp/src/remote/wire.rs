@@ -8,8 +8,8 @@ use memra_core::{DType, Stream};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
 use super::nccl::Role;
+use crate::deadline::Deadline;
 use crate::label::{Label, MOST_DIMENSIONS};
-use crate::ring::Deadline;
 use crate::slot::{Slot, bytes};
 use crate::{Error, Route};
 

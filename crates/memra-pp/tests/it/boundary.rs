@@ -41,7 +41,7 @@ on_every_backend! {
                 assert!(pair.receive().unwrap() == contents[start..start + len], "{len} at {start}");
             }
         }
-        assert_eq!(pair.sender.counters().failures, 0);
+        assert_eq!(pair.sender.stats().failures, 0);
     }
 
     fn a_payload_keeps_its_dtype_and_shape(rig) {
@@ -87,9 +87,9 @@ on_every_pair! {
                 assert_eq!((payload.hop(), payload.slot()), (hop as u64, hop % 2));
                 assert!(read(&payload, &pair.to) == pattern(hop as u64, len));
             }
-            let counters = pair.receiver.counters();
-            assert_eq!((counters.route, counters.copies, counters.failures), (route, 5, 0));
-            assert_eq!(counters.bytes, lens.iter().sum::<usize>() as u64);
+            let stats = pair.receiver.stats();
+            assert_eq!((stats.route, stats.copies, stats.failures), (route, 5, 0));
+            assert_eq!(stats.bytes, lens.iter().sum::<usize>() as u64);
         }
     }
 
@@ -112,7 +112,7 @@ on_every_pair! {
                 pair.sender.send(&whole(source)).unwrap();
             }
             assert!([1, 2].iter().all(|&seed| pair.receive().unwrap() == pattern(seed, 70_000)));
-            assert_eq!(pair.sender.counters().failures, 0);
+            assert_eq!(pair.sender.stats().failures, 0);
         }
     }
 
@@ -169,8 +169,8 @@ on_every_pair! {
             };
             assert_eq!([1, 2, 3, 4, 5, 6].map(step), [false, true, false, true, false, false]);
             assert!(pair.sender.probe(Activity::Idle).unwrap());
-            let counters = pair.sender.counters();
-            assert_eq!((counters.probes, counters.deferrals, counters.failures), (3, 1, 0));
+            let stats = pair.sender.stats();
+            assert_eq!((stats.probes, stats.deferrals, stats.failures), (3, 1, 0));
             pair.assert_passes(7, 100);
         }
         (0..2).for_each(|seed| same.assert_passes(seed, 100));

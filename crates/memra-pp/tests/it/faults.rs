@@ -29,7 +29,7 @@ fn a_link_that_is_bad_from_the_start_in_either_direction_is_never_used() {
         let mut pair = across(&rig, &small());
         let before = peer_copies(&rig);
         pair.assert_passes(1, 5000);
-        assert_eq!((pair.sender.counters().route, peer_copies(&rig)), (Route::Host, before));
+        assert_eq!((pair.sender.stats().route, peer_copies(&rig)), (Route::Host, before));
     }
 }
 
@@ -38,7 +38,7 @@ fn a_link_that_spoils_only_large_copies_is_found_at_start_up() {
     let rig = Rig::simulated(0);
     let large = |copy: memra_core::testing::Crossing| copy.peer && copy.bytes > 2 << 20;
     rig.simulator().unwrap().corrupt_copies(move |copy| large(copy).then_some(Fault::FlipBit));
-    assert_eq!(across(&rig, &Config::new()).sender.counters().route, Route::Host);
+    assert_eq!(across(&rig, &Config::new()).sender.stats().route, Route::Host);
 }
 
 #[test]
@@ -52,8 +52,8 @@ fn a_link_that_goes_bad_later_has_its_payloads_sent_again_and_is_left_for_good()
         assert!([5, 6].iter().all(|&seed| pair.receive().unwrap() == pattern(seed, 900)));
         let before = peer_copies(&rig);
         (7..11).for_each(|seed| pair.assert_passes(seed, 900));
-        let counters = pair.sender.counters();
-        assert_eq!((counters.route, counters.failures, counters.resends), (Route::Host, 2, 2));
+        let stats = pair.sender.stats();
+        assert_eq!((stats.route, stats.failures, stats.resends), (Route::Host, 2, 2));
         assert_eq!(peer_copies(&rig), before);
     }
 }
@@ -86,7 +86,7 @@ fn an_ignored_verdict_stops_the_boundary_and_still_tells_the_truth_later() {
     assert!(matches!(pair.receive(), Err(Error::Corrupt { hop: 0 })));
     pair.receiver.discard(0).unwrap();
     pair.assert_passes(1, 100);
-    assert_eq!(pair.sender.counters().route, Route::Host);
+    assert_eq!(pair.sender.stats().route, Route::Host);
     assert!(matches!(ignored.wait(), Err(Error::Corrupt { hop: 0 })));
 }
 
@@ -98,8 +98,8 @@ fn a_run_time_probe_finds_a_link_that_has_gone_bad() {
     spoil_peer_copies(&rig, Fault::Drop);
     assert!(pair.sender.probe(Activity::Busy).unwrap());
     pair.assert_passes(2, 100);
-    let counters = pair.sender.counters();
-    assert_eq!((counters.route, counters.failures, counters.resends), (Route::Host, 1, 0));
+    let stats = pair.sender.stats();
+    assert_eq!((stats.route, stats.failures, stats.resends), (Route::Host, 1, 0));
 }
 
 #[test]
@@ -149,7 +149,7 @@ fn any_one_failed_call_can_be_retried() {
                 break;
             }
             pair.assert_passes(3, 100);
-            assert_eq!(pair.sender.counters().failures, 0);
+            assert_eq!(pair.sender.stats().failures, 0);
         }
     }
 }
@@ -208,7 +208,7 @@ fn under_random_corruption_every_accepted_payload_is_right() {
             let (start, len) = (rng.usize(..1000), *rng.choice(&[1, 500, 500, 2000]).unwrap());
             let mut trail = Vec::<Payload>::new();
             for boundary in &mut boundaries {
-                peer_hops += usize::from(boundary.0.counters().route == Route::Peer);
+                peer_hops += usize::from(boundary.0.stats().route == Route::Peer);
                 let first = whole(&source).narrow(0, start, len).unwrap();
                 let input = trail.last().map_or(first, Payload::view);
                 let Some(payload) = cross(boundary, &input, &mut rng) else { break };
@@ -221,7 +221,7 @@ fn under_random_corruption_every_accepted_payload_is_right() {
                 accepted += 1;
             }
         }
-        failures += boundaries.iter().map(|(sender, _)| sender.counters().failures).sum::<u64>();
+        failures += boundaries.iter().map(|(sender, _)| sender.stats().failures).sum::<u64>();
         if accepted >= 10_000 {
             break;
         }

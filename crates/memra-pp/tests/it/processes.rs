@@ -21,8 +21,8 @@ fn sockets() -> (TcpStream, TcpStream) {
 fn over_a_socket(from: &Device, to: &Device, config: &Config) -> Pair {
     let (from, to, (near, far)) = (stage(from), stage(to), sockets());
     let (sender, receiver) = std::thread::scope(|scope| {
-        let sender = scope.spawn(|| from.send_to(near, config).unwrap());
-        let receiver = to.receive_from(far, config).unwrap();
+        let sender = scope.spawn(|| from.connect_sender(near, config).unwrap());
+        let receiver = to.connect_receiver(far, config).unwrap();
         (sender.join().unwrap(), receiver)
     });
     Pair { from, to, sender, receiver, sources: Vec::new() }
@@ -60,7 +60,7 @@ fn a_payload_spoiled_between_processes_is_sent_again() {
         pair.assert_passes(1, 5000);
         simulator.corrupt_copy(0, fault);
         pair.assert_passes(2, 5000);
-        assert_eq!((pair.receiver.counters().failures, pair.sender.counters().resends), (1, 1));
+        assert_eq!((pair.receiver.stats().failures, pair.sender.stats().resends), (1, 1));
         pair.assert_passes(3, 5000);
     }
 }
@@ -82,16 +82,16 @@ fn a_payload_that_cannot_be_sent_again_is_not_skipped() {
 fn a_silent_foreign_or_mismatched_peer_is_an_error() {
     let (stage, hasty) = (stage(&Device::cpu()), small().timeout(Duration::from_millis(20)));
     let (near, _silent) = sockets();
-    assert!(matches!(stage.send_to(near, &hasty), Err(Error::Timeout { .. })));
+    assert!(matches!(stage.connect_sender(near, &hasty), Err(Error::Timeout { .. })));
 
     let (near, mut foreign) = sockets();
     foreign.write_all(b"HTTP/1.1 400 Bad Request\r\n").unwrap();
-    assert!(matches!(stage.receive_from(near, &small()), Err(Error::Connection(_))));
+    assert!(matches!(stage.connect_receiver(near, &small()), Err(Error::Connection(_))));
 
     let (near, far) = sockets();
     std::thread::scope(|scope| {
-        scope.spawn(|| stage.send_to(near, &small().slots(3)).unwrap_err());
-        let refused = stage.receive_from(far, &small()).unwrap_err().to_string();
+        scope.spawn(|| stage.connect_sender(near, &small().slots(3)).unwrap_err());
+        let refused = stage.connect_receiver(far, &small()).unwrap_err().to_string();
         assert!(refused.ends_with("it has 3 slots, and this end has 2"), "{refused}");
     });
 }
@@ -147,8 +147,8 @@ fn survive_a_killed_peer(test: &str, device: fn(usize) -> Device, route: Route) 
 /// Sends back whatever it gets.
 fn victim(address: &str, stage: &Stage, config: &Config) {
     let socket = || TcpStream::connect(address).unwrap();
-    let mut receiver = stage.receive_from(socket(), config).unwrap();
-    let mut sender = stage.send_to(socket(), config).unwrap();
+    let mut receiver = stage.connect_receiver(socket(), config).unwrap();
+    let mut sender = stage.connect_sender(socket(), config).unwrap();
     while let Ok(arrival) = receiver.recv() {
         sender.send(&arrival.verified().unwrap().view()).unwrap();
     }
@@ -157,8 +157,8 @@ fn victim(address: &str, stage: &Stage, config: &Config) {
 fn survivor(test: &str, stage: &Stage, config: &Config, route: Route) {
     let listener = TcpListener::bind("127.0.0.1:0").unwrap();
     let victim = Player::start(test, &listener.local_addr().unwrap().to_string());
-    let sender = stage.send_to(listener.accept().unwrap().0, config).unwrap();
-    let receiver = stage.receive_from(listener.accept().unwrap().0, config).unwrap();
+    let sender = stage.connect_sender(listener.accept().unwrap().0, config).unwrap();
+    let receiver = stage.connect_receiver(listener.accept().unwrap().0, config).unwrap();
     let (from, to) = (stage.clone(), stage.clone());
     let mut pair = Pair { from, to, sender, receiver, sources: Vec::new() };
     LENS.into_iter().for_each(|len| pair.assert_passes(len as u64, len));
@@ -172,8 +172,8 @@ fn survivor(test: &str, stage: &Stage, config: &Config, route: Route) {
         });
         graph.expect("the boundary's threads leave a capture intact");
     }
-    let counters = pair.receiver.counters();
-    assert_eq!((counters.route, counters.failures), (route, 0));
+    let stats = pair.receiver.stats();
+    assert_eq!((stats.route, stats.failures), (route, 0));
 
     // Large enough to be in flight at the kill.
     let contents = pattern(9, 64 << 20);

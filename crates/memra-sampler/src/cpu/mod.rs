@@ -18,8 +18,7 @@ use crate::error::{check_length, check_range};
 use crate::logprobs::Normaliser;
 use crate::settings::Rules;
 use crate::{
-    Error, Logprobs, MAX_TOP_LOGPROBS, MAX_VOCABULARY, Report, Request, Result, Row, RowError,
-    Settings,
+    Error, Logprobs, MAX_LOGPROBS, MAX_VOCABULARY, Report, Request, Result, Row, RowError, Settings,
 };
 
 /// Draws tokens from rows in host memory, on the calling thread.
@@ -63,7 +62,7 @@ impl CpuSampler {
             path,
             editor: Editor::new(path, vocabulary),
             engine: Engine::new(path, vocabulary),
-            leaders: Vec::with_capacity(MAX_TOP_LOGPROBS),
+            leaders: Vec::with_capacity(MAX_LOGPROBS),
             raw: Request::new(Settings::new())?,
         })
     }
@@ -100,7 +99,7 @@ impl CpuSampler {
         request: &mut Request,
         report: Report,
     ) -> Result<(u32, Logprobs<'_>)> {
-        check_range("the number of log-probabilities", report.top_n(), 0, MAX_TOP_LOGPROBS)?;
+        check_range("the number of log-probabilities", report.top_n(), 0, MAX_LOGPROBS)?;
         let row = row.into();
         let key = self.draw(row, request)?;
         let (kept, chosen) = if report.is_raw() {

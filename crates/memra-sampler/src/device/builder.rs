@@ -2,7 +2,7 @@ use memra_core::Stream;
 
 use super::Sampler;
 use crate::error::check_range;
-use crate::{MAX_TOP_LOGPROBS, MAX_VOCABULARY, Result};
+use crate::{MAX_LOGPROBS, MAX_VOCABULARY, Result};
 
 /// The sizes of a [`Sampler`], which takes all of its device memory when it is built.
 #[derive(Clone, Copy, Debug)]
@@ -61,7 +61,7 @@ impl Builder {
     }
 
     /// The most tokens that a [`Report`](crate::Report) can list: 20 by default, up to
-    /// [`MAX_TOP_LOGPROBS`].
+    /// [`MAX_LOGPROBS`].
     pub fn max_logprobs(self, tokens: usize) -> Self {
         Self { max_logprobs: tokens, ..self }
     }
@@ -69,6 +69,7 @@ impl Builder {
     /// Fixes how many blocks share a row (1 to 16) and how many warps each has (4 to 16), instead
     /// of choosing by the batch's size. It changes the speed and never a token. The blocks are
     /// rounded down to a power of two that the card can run.
+    #[doc(hidden)]
     pub fn launch_shape(self, blocks: usize, warps: usize) -> Self {
         Self { launch: Some((blocks, warps)), ..self }
     }
@@ -82,7 +83,7 @@ impl Builder {
         check_range("max_biases", self.max_biases, 0, MAX_VOCABULARY)?;
         check_range("max_drafts", self.max_drafts, 0, 255)?;
         check_range("the slots times the rows of each", self.max_rows(), 1, 1 << 20)?;
-        check_range("max_logprobs", self.max_logprobs, 0, MAX_TOP_LOGPROBS)?;
+        check_range("max_logprobs", self.max_logprobs, 0, MAX_LOGPROBS)?;
         if let Some((blocks, warps)) = self.launch {
             check_range("the blocks of a row", blocks, 1, 16)?;
             check_range("the warps of a block", warps, 4, 16)?;

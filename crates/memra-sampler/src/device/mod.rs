@@ -17,7 +17,7 @@ pub use batch::Batch;
 pub use builder::Builder;
 pub use draws::{Draw, Draws};
 use memra_core::{Event, Stream};
-use memra_pinned::wait::{Completions, Ticket};
+use memra_pinned::wait::Completions;
 use memra_tensor::View;
 use parking_lot::Mutex;
 
@@ -27,7 +27,7 @@ use self::cuda::Kernels;
 use self::draws::Mailboxes;
 use self::scratch::{Buffer, Scratch};
 use self::twin::Twin;
-use crate::{Error, Result};
+use crate::{Error, Result, Ticket};
 
 /// Draws a batch of tokens at a time on one stream, of a GPU or of the host.
 ///
@@ -57,9 +57,7 @@ impl Sampler {
     }
 
     fn new(sizes: Builder, stream: &Stream) -> Result<Self> {
-        if stream.is_capturing()? {
-            return Err(Error::Capturing { operation: "build a sampler" });
-        }
+        stream.refuse_capture("build a sampler")?;
         let device = stream.device();
         let (spill_bytes, backend) = if device.is_cuda() {
             let kernels = Kernels::load(device, &sizes)?;
@@ -84,9 +82,11 @@ impl Sampler {
 
     /// Queues a draw and the delivery of its results to the host: [`queue`](Self::queue), then
     /// [`read`](Self::read). If only the delivery fails, `read` can still get them.
-    pub fn sample(&mut self, stream: &Stream, batch: Batch<'_>) -> Result<Ticket<Draws, Error>> {
+    ///
+    /// `stream` is the one that the logits are ordered on, and must be the sampler's own.
+    pub fn sample(&mut self, batch: Batch<'_>, stream: &Stream) -> Result<Ticket<Draws>> {
         let argument = self.resolve(stream, &batch)?;
-        self.refuse_capture("deliver results")?;
+        self.stream.refuse_capture("deliver results")?;
         let ticket = self.launch(argument).and_then(|()| self.read());
         let event = ticket.as_ref().ok().map(|ticket| ticket.completions()[0].event());
         self.fence(&batch, event)?;
@@ -97,7 +97,7 @@ impl Sampler {
     ///
     /// This is the one call that can be captured in a CUDA graph. The batch's memory must then
     /// outlive the replays.
-    pub fn queue(&mut self, stream: &Stream, batch: Batch<'_>) -> Result<()> {
+    pub fn queue(&mut self, batch: Batch<'_>, stream: &Stream) -> Result<()> {
         let argument = self.resolve(stream, &batch)?;
         if stream.is_capturing()? {
             return self.launch(argument);
@@ -109,8 +109,8 @@ impl Sampler {
 
     /// Queues the delivery of the last draw's results to the host, whether that draw was queued
     /// directly or replayed. Poll the ticket, wait for it, or `.await` it.
-    pub fn read(&mut self) -> Result<Ticket<Draws, Error>> {
-        self.refuse_capture("deliver results")?;
+    pub fn read(&mut self) -> Result<Ticket<Draws>> {
+        self.stream.refuse_capture("deliver results")?;
         let mailbox = self.mailboxes.take(self.stream.device())?;
         let abi::Batch { ledger, outcomes, leaders, .. } = self.scratch.template;
         let delivered = self.completions.written_by(&self.stream, |word| {
@@ -149,7 +149,7 @@ impl Sampler {
 
     /// How many rows have been drawn, replays included. Blocks until the stream is idle.
     pub fn rows_drawn(&self) -> Result<u64> {
-        self.refuse_capture("count draws")?;
+        self.stream.refuse_capture("count draws")?;
         let words = self.scratch.words(Buffer::Ledger).download::<u32>(&self.stream)?;
         Ok(bytemuck::pod_read_unaligned::<Ledger>(bytemuck::cast_slice(&words)).draws)
     }
@@ -157,7 +157,7 @@ impl Sampler {
     /// Checks the guard words around each of the sampler's device buffers. Blocks until the stream
     /// is idle.
     pub fn check_guards(&self) -> Result<()> {
-        self.refuse_capture("check the guards")?;
+        self.stream.refuse_capture("check the guards")?;
         self.scratch.check_guards(&self.stream)
     }
 
@@ -183,16 +183,12 @@ impl Sampler {
     fn fence(&self, batch: &Batch<'_>, event: Option<&Event>) -> Result<()> {
         let roots = batch.roots().chain([self.scratch.root.keep_alive()]);
         match event.cloned().map_or_else(|| self.stream.record(), Ok) {
-            Ok(event) => roots.for_each(|root| root.fence(&self.stream, &event)),
+            Ok(event) => roots.for_each(|root| root.fence(&event)),
             Err(_) => {
                 self.stream.synchronize().inspect_err(|_| roots.for_each(std::mem::forget))?
             }
         }
         Ok(())
-    }
-
-    fn refuse_capture(&self, operation: &'static str) -> Result<()> {
-        if self.stream.is_capturing()? { Err(Error::Capturing { operation }) } else { Ok(()) }
     }
 }
 

@@ -106,7 +106,7 @@ impl Sampler {
 
     fn update_of(&self, slot: usize) -> Result<Update> {
         check_range("the slot", slot, 0, self.sizes.slots - 1)?;
-        self.refuse_capture("change a request")?;
+        self.stream.refuse_capture("change a request")?;
         Ok(Update { all: self.scratch.template.all, index: slot as u32, ..Update::zeroed() })
     }
 

@@ -155,7 +155,7 @@ impl Stand {
     }
 
     pub(crate) fn draw(&mut self, shape: impl FnOnce(Batch<'_>) -> Batch<'_>) -> Draws {
-        self.sampler.sample(&self.stream, shape(self.resident.batch())).unwrap().wait().unwrap()
+        self.sampler.sample(shape(self.resident.batch()), &self.stream).unwrap().wait().unwrap()
     }
 
     pub(crate) fn step(&mut self) -> Vec<Result<u32, RowError>> {
@@ -166,7 +166,7 @@ impl Stand {
     pub(crate) fn distributions(&mut self) -> Vec<f32> {
         let mut output = upload(&vec![f32::NAN; self.shape[0] * self.shape[1]], &self.stream);
         let into = output.view_mut(DType::F32, &self.shape).unwrap();
-        self.sampler.queue(&self.stream, self.resident.batch().peek().distributions(into)).unwrap();
+        self.sampler.queue(self.resident.batch().peek().distributions(into), &self.stream).unwrap();
         output.view(DType::F32, &self.shape).unwrap().download(&self.stream).unwrap()
     }
 }

@@ -14,11 +14,17 @@ fn replays_advance_requests_and_see_changes(rig: &Rig) {
     let mut requests: Vec<_> = (0..12).map(|_| random::any_request(rng, VOCABULARY)).collect();
     let Stand { stream, mut sampler, resident, .. } = Stand::new(rig.device(), &rows, &requests);
     let two_steps = || {
-        assert!(matches!(sampler.read(), Err(Error::Capturing { .. })));
-        assert!(matches!(sampler.push(0, &[1]), Err(Error::Capturing { .. })));
-        assert!(matches!(sampler.sample(&stream, resident.batch()), Err(Error::Capturing { .. })));
-        sampler.queue(&stream, resident.batch())?;
-        sampler.queue(&stream, resident.batch().logprobs(Report::Processed(3)))
+        assert!(matches!(sampler.read(), Err(Error::Device(memra_core::Error::Capturing { .. }))));
+        assert!(matches!(
+            sampler.push(0, &[1]),
+            Err(Error::Device(memra_core::Error::Capturing { .. }))
+        ));
+        assert!(matches!(
+            sampler.sample(resident.batch(), &stream),
+            Err(Error::Device(memra_core::Error::Capturing { .. }))
+        ));
+        sampler.queue(resident.batch(), &stream)?;
+        sampler.queue(resident.batch().logprobs(Report::Processed(3)), &stream)
     };
     let graph = stream.capture(two_steps).unwrap();
     assert_eq!(sampler.rows_drawn().unwrap(), 0);

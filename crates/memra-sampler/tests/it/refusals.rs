@@ -93,10 +93,10 @@ on_every_backend! {
         let words = |shape: &[usize]| view(DType::I32, shape);
 
         refused!(
-            sampler.sample(&device.stream().unwrap(), logits(&[40])),
+            sampler.sample(logits(&[40]), &device.stream().unwrap()),
             Error::WrongStream { .. }
         );
-        let mut queue = |batch| sampler.queue(&stream, batch);
+        let mut queue = |batch| sampler.queue(batch, &stream);
         let foreign = Root::alloc(&Device::separate_cpu(), 4096).unwrap();
         let foreign = |dtype| foreign.view(dtype, &[40]).unwrap();
         for batch in [Batch::new(foreign(DType::F32)), logits(&[40]).masks(foreign(DType::U32))] {

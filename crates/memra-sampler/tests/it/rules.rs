@@ -188,7 +188,7 @@ on_every_backend! {
         let address = stand.resident.logits().address();
         // SAFETY: the rows outlive the wait.
         let raw = unsafe { Batch::from_raw(rig.device(), address, DType::F32, [2, 600], 600) };
-        let draws = stand.sampler.sample(&stand.stream, raw.peek()).unwrap().wait().unwrap();
+        let draws = stand.sampler.sample(raw.peek(), &stand.stream).unwrap().wait().unwrap();
         assert_eq!(draws.tokens().collect::<Vec<_>>(), stand.step());
         assert_eq!(stand.resident.logits().download::<f32>(&stand.stream).unwrap(), logits);
     }

@@ -82,7 +82,7 @@ on_every_backend! {
         let Stand { stream, mut sampler, resident, .. } =
             Stand::new(rig.device(), &rows, &[model.clone()]);
         let tickets: Vec<_> =
-            (0..12).map(|_| sampler.sample(&stream, resident.batch()).unwrap()).collect();
+            (0..12).map(|_| sampler.sample(resident.batch(), &stream).unwrap()).collect();
         drop((sampler, resident));
         let mut cpu = CpuSampler::new(900).unwrap();
         for (step, mut ticket) in tickets.into_iter().enumerate() {
@@ -106,7 +106,7 @@ on_every_backend! {
         assert!(stand.sampler.read().unwrap().wait().unwrap().is_empty());
         (0..3).for_each(|_| assert_eq!(stand.step().len(), 1));
         let none = Batch::new(stand.resident.logits().narrow(0, 0, 0).unwrap());
-        assert!(stand.sampler.sample(&stand.stream, none).unwrap().wait().unwrap().is_empty());
+        assert!(stand.sampler.sample(none, &stand.stream).unwrap().wait().unwrap().is_empty());
         assert_eq!(stand.sampler.rows_drawn().unwrap(), 3);
     }
 
@@ -168,7 +168,7 @@ fn half_an_order_is_never_used() {
     rig.simulator().unwrap().fail_call(1);
     stand.sampler.arrange(&[599]).unwrap_err();
     assert!(matches!(
-        stand.sampler.queue(&stand.stream, stand.resident.batch()),
+        stand.sampler.queue(stand.resident.batch(), &stand.stream),
         Err(Error::Unarranged)
     ));
     stand.sampler.arrange(&[599]).unwrap();
@@ -183,7 +183,7 @@ fn overwriting_the_logits_waits_for_the_draw_that_reads_them() {
         let mut logits = crate::fixture::upload(&[0.0f32, 0.0, 1.0, 0.0], &stand.stream);
         stand
             .sampler
-            .queue(&stand.stream, Batch::new(logits.view(DType::F32, &[4]).unwrap()))
+            .queue(Batch::new(logits.view(DType::F32, &[4]).unwrap()), &stand.stream)
             .unwrap();
         let other = rig.device().stream().unwrap();
         logits.view_mut(DType::F32, &[4]).unwrap().upload(&[f32::NAN; 4], &other).unwrap();
@@ -195,7 +195,7 @@ fn overwriting_the_logits_waits_for_the_draw_that_reads_them() {
 fn a_lost_device_ends_the_wait_with_its_error() {
     let rig = Rig::simulated(0);
     let mut stand = Stand::new(rig.device(), &ramp(9), &[request(Settings::new())]);
-    let ticket = stand.sampler.sample(&stand.stream, stand.resident.batch()).unwrap();
+    let ticket = stand.sampler.sample(stand.resident.batch(), &stand.stream).unwrap();
     rig.simulator().unwrap().lose(rig.device());
     assert_eq!(ticket.wait().unwrap_err().kind(), ErrorKind::DeviceLost);
 }

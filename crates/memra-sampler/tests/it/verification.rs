@@ -74,7 +74,7 @@ on_every_backend! {
                     .batch()
                     .drafts(drafts.view(DType::U32, &[REQUESTS, DRAFTS]).unwrap());
                 let draws =
-                    stand.sampler.sample(&stand.stream, batch.logprobs(Report::Processed(2)));
+                    stand.sampler.sample(batch.logprobs(Report::Processed(2)), &stand.stream);
                 let draws = draws.unwrap().wait().unwrap();
                 let tokens = stand.sampler.tokens().download::<u32>(&stand.stream).unwrap();
                 let accepted = stand.sampler.accepted().download::<u32>(&stand.stream).unwrap();
@@ -111,7 +111,7 @@ on_every_backend! {
         );
         let drafts = upload(&[0i32, 1], &stand.stream);
         let batch = stand.resident.batch().drafts(drafts.view(DType::I32, &[2, 1]).unwrap());
-        let draws = stand.sampler.sample(&stand.stream, batch).unwrap().wait().unwrap();
+        let draws = stand.sampler.sample(batch, &stand.stream).unwrap().wait().unwrap();
         assert!(draws.tokens().eq([Ok(1), Err(RowError::NotFinite)]));
     }
 }

@@ -7,8 +7,7 @@ use crate::providers::Opaque;
 
 /// Two rows of three four-byte elements, the last row first.
 fn request(root: &Root) -> AccessRequest<'static> {
-    let (shape, strides) = (&[2, 3], &[-3, 1]);
-    AccessRequest { root: root.id(), len: 24, element_size: 4, shape, strides, offset: 3 }
+    AccessRequest::new(root.id(), 24, 4, &[2, 3], &[-3, 1]).at(3)
 }
 
 fn requests_seen(root: &Root) -> usize {
@@ -29,7 +28,9 @@ fn a_bad_request_never_reaches_the_provider() {
     let good = request(&root);
     macro_rules! refused {
         ($field:ident: $value:expr, $($pattern:tt)+) => {
-            assert_refused!(root.access(AccessRequest { $field: $value, ..good }), $($pattern)+)
+            let mut bad = good;
+            bad.$field = $value;
+            assert_refused!(root.access(bad), $($pattern)+)
         };
     }
     refused!(root: Opaque::root(24).id(), Error::ForeignRoot { .. });
@@ -51,6 +52,6 @@ fn a_bad_request_never_reaches_the_provider() {
 fn a_host_root_checks_a_request_and_then_calls_it_unsupported() {
     let root = Root::from_vec(vec![0f32; 6]);
     assert_refused!(root.access(request(&root)), Error::Unsupported { .. });
-    let outside = AccessRequest { offset: 0, ..request(&root) };
+    let outside = request(&root).at(0);
     assert_refused!(root.access(outside), Error::OutOfBounds { .. });
 }

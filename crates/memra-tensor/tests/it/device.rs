@@ -11,7 +11,7 @@ use crate::host::Pool;
 pub(crate) fn queue_fill(view: ViewMut<'_>, byte: u8, stream: &Stream) {
     // SAFETY: the view is contiguous, and is fenced before its borrow ends.
     unsafe { stream.fill(view.address(), byte, view.byte_len()).unwrap() };
-    view.keep_alive().fence(stream, &stream.record().unwrap());
+    view.keep_alive().fence(&stream.record().unwrap());
 }
 
 fn bytes(root: &mut Root) -> ViewMut<'_> {
@@ -94,8 +94,7 @@ on_every_pair! {
             view.download::<u8>(&rig.device().stream().unwrap()),
             Error::Device(memra_core::Error::WrongDevice { .. })
         );
-        let (shape, strides) = (&[1][..], &[1][..]);
-        let request = AccessRequest { root: root.id(), len: 8, element_size: 4, shape, strides, offset: 1 };
+        let request = AccessRequest::new(root.id(), 8, 4, &[1], &[1]).at(1);
         assert!(matches!(root.access(request), Ok(Access::Address(at)) if at == view.address() + 4));
     }
 }
@@ -126,7 +125,7 @@ fn an_older_fence_from_another_thread_does_not_hide_a_newer_one() {
     let older = stream.record().unwrap();
     queue_fill(bytes(&mut root), 9, &stream);
     let handle = root.keep_alive();
-    std::thread::spawn(move || handle.fence(&stream, &older)).join().unwrap();
+    std::thread::spawn(move || handle.fence(&older)).join().unwrap();
     assert_eq!(root.into_vec::<u8>().unwrap(), [9, 9]);
 }
 
@@ -138,7 +137,7 @@ fn an_older_or_unrelated_event_does_not_hide_a_fence() {
         let mut root = Root::from_vec(vec![0u8; 2]);
         let older = stream.record().unwrap();
         queue_fill(bytes(&mut root), 9, &stream);
-        root.keep_alive().fence(&stream, &if is_older { older } else { other.record().unwrap() });
+        root.keep_alive().fence(&if is_older { older } else { other.record().unwrap() });
         assert_eq!(root.into_vec::<u8>().unwrap(), [9, 9]);
     }
 }

@@ -178,7 +178,7 @@ fn a_keep_alive_outlives_the_owner_and_still_describes_it() {
     root.set_recycler(&pool).unwrap();
     let (id, extent) = (root.id(), root.extent());
     let handle = root.into_keep_alive();
-    assert_eq!((handle.id(), handle.extent()), (id, extent));
+    assert_eq!((handle.root_id(), handle.extent()), (id, extent));
     assert_eq!(handle.provider_kind(), ProviderKind::Cpu);
     assert!(pool.taken().is_empty());
     drop(handle);

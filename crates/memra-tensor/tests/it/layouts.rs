@@ -83,8 +83,7 @@ proptest! {
         let first = offset as i128 * size;
         let inside = |o: &i128| first + o * size >= 0 && first + (o + 1) * size <= 120;
         let expected = first <= 120 && offsets(&shape, &strides).iter().all(inside);
-        let (shape, strides) = (&shape[..], &strides[..]);
-        let request = AccessRequest { root: root.id(), len: 120, element_size, shape, strides, offset };
+        let request = AccessRequest::new(root.id(), 120, element_size, &shape, &strides).at(offset);
         prop_assert_eq!(root.access(request).is_ok(), expected);
     }
 

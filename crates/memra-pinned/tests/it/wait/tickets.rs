@@ -241,7 +241,10 @@ fn gpu_the_watcher_leaves_a_graph_capture_intact() {
     drop(own);
     let graph = capturing.capture(|| {
         unsafe { capturing.fill(memory.address(), 1, 1)? };
-        assert_eq!(gate.completions.after(&capturing).unwrap_err(), Error::Capturing);
+        assert!(matches!(
+            gate.completions.after(&capturing),
+            Err(Error::Device(memra_core::Error::Capturing { .. }))
+        ));
         std::thread::sleep(BRIEFLY);
         gate.open();
         watcher.flush();

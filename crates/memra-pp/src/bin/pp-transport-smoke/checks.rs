@@ -3,7 +3,7 @@
 use std::time::Instant;
 
 use anyhow::{Result, ensure};
-use memra_pp::{Activity, Config, Counters, Stage};
+use memra_pp::{Activity, Config, Stage, Stats};
 use memra_tensor::{DType, Root, View};
 use serde_json::json;
 
@@ -29,7 +29,7 @@ pub(crate) fn peer_copy([from, to]: [&Stage; 2]) -> Result<Finding> {
     };
     let copied = from.stream().record()?;
     for root in [&source, &target] {
-        root.keep_alive().fence(from.stream(), &copied);
+        root.keep_alive().fence(&copied);
     }
     compare(&whole(&target)?.download(to.stream())?, &sent)?;
     Ok(Finding {
@@ -51,7 +51,7 @@ pub(crate) fn payloads([from, to]: [&Stage; 2], config: &Config, slots: usize) -
         used.push(payload.slot());
     }
     ensure!(used.iter().copied().eq((0..4).map(|hop| hop % slots)), "the slots were {used:?}");
-    let route = clean(sender.counters())?.route.to_string();
+    let route = clean(sender.stats())?.route.to_string();
     let text = format!("4 bit-exact by the {route} route, in slots {used:?}");
     Ok(Finding { text, figures: json!({"route": route, "slots": used}) })
 }
@@ -74,7 +74,7 @@ pub(crate) fn speed([from, to]: [&Stage; 2], config: &Config) -> Result<Finding>
     };
     let (latency, bandwidth) =
         (median(16 << 10, 51)? * 1e6, LARGE as f64 / median(LARGE, 5)? / 1e9);
-    let route = clean(sender.counters())?.route.to_string();
+    let route = clean(sender.stats())?.route.to_string();
     Ok(Finding {
         text: format!("{route} route, {latency:.1} us for 16 KiB, {bandwidth:.1} GB/s for 32 MiB"),
         figures: json!({"route": route, "latency_us": latency, "bandwidth_gb_s": bandwidth}),
@@ -97,17 +97,17 @@ pub(crate) fn probe_cycle([from, to]: [&Stage; 2], config: &Config) -> Result<Fi
         }
         sender.probe(Activity::Idle)?;
     }
-    let Counters { copies, probes, .. } = clean(sender.counters())?;
+    let Stats { copies, probes, .. } = clean(sender.stats())?;
     ensure!(probes == CYCLE_PROBES, "{probes} probes ran in {copies} copies, not {CYCLE_PROBES}");
     let text = format!("{copies} copies, {probes} probes, no failure");
     Ok(Finding { text, figures: json!({"copies": copies, "probes": probes}) })
 }
 
 /// The transport survives a bad link, but a host that has one does not qualify.
-fn clean(counters: Counters) -> Result<Counters> {
-    let Counters { failures, route, .. } = counters;
+fn clean(stats: Stats) -> Result<Stats> {
+    let Stats { failures, route, .. } = stats;
     ensure!(failures == 0, "{failures} copies were wrong, and the route is now {route}");
-    Ok(counters)
+    Ok(stats)
 }
 
 fn compare(arrived: &[u8], sent: &[u8]) -> Result<()> {

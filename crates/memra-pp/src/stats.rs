@@ -28,7 +28,7 @@ impl fmt::Display for Route {
 /// What has happened at a boundary. Between processes, each end counts what it has seen.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
-pub struct Counters {
+pub struct Stats {
     /// The route that the next payload takes.
     pub route: Route,
     /// Payloads sent, not counting resends.
@@ -45,7 +45,7 @@ pub struct Counters {
     pub resends: u64,
 }
 
-impl Counters {
+impl Stats {
     pub(crate) fn new(route: Route) -> Self {
         Self { route, copies: 0, bytes: 0, probes: 0, deferrals: 0, failures: 0, resends: 0 }
     }

@@ -1,0 +1,104 @@
+//! Work on raw addresses: the layer that the other Memra crates build on.
+
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use crate::cuda::call;
+use crate::device::Backend;
+use crate::{Device, Error, Link, Result, Stream};
+
+impl Stream {
+    /// Queues a copy on the copy engine. Each side is this device's memory or
+    /// [`HostMemory`](crate::HostMemory); ordinary host memory works too, but slowly.
+    ///
+    /// # Safety
+    ///
+    /// The ranges must not overlap, and must stay valid and free of races until the copy has run.
+    #[doc(hidden)]
+    pub unsafe fn copy(&self, to: u64, from: u64, bytes: usize) -> Result<()> {
+        // SAFETY: the caller vouches for both ranges.
+        unsafe {
+            if !self.device().is_cuda() {
+                return self.run_on_host(move |link| link.copy(to, from, bytes));
+            }
+            self.enqueue(|raw| call!(cuMemcpyAsync(to, from, bytes, raw)))
+        }
+    }
+
+    /// Queues a copy between the memory of two devices.
+    ///
+    /// # Safety
+    ///
+    /// As for [`copy`](Self::copy), and each address must belong to the device beside it.
+    #[doc(hidden)]
+    pub unsafe fn copy_peer(
+        &self,
+        (to_device, to): (&Device, u64),
+        (from_device, from): (&Device, u64),
+        bytes: usize,
+    ) -> Result<()> {
+        // SAFETY: the caller vouches for both ranges.
+        unsafe {
+            if ![self.device(), to_device, from_device].iter().any(|device| device.is_cuda()) {
+                return self.run_on_host(move |link| link.copy_peer(to, from, bytes));
+            }
+            let (to_context, from_context) =
+                (to_device.context()?.raw(), from_device.context()?.raw());
+            self.enqueue(|raw| {
+                call!(cuMemcpyPeerAsync(to, to_context, from, from_context, bytes, raw))
+            })
+        }
+    }
+
+    /// Queues setting `bytes` bytes of device memory to `value`.
+    ///
+    /// # Safety
+    ///
+    /// The range must stay valid and free of races until the fill has run.
+    #[doc(hidden)]
+    pub unsafe fn fill(&self, address: u64, value: u8, bytes: usize) -> Result<()> {
+        if bytes == 0 {
+            return Ok(());
+        }
+        // SAFETY: the caller vouches for the range.
+        unsafe {
+            if !self.device().is_cuda() {
+                return self.run_on_host(move |_| (address as *mut u8).write_bytes(value, bytes));
+            }
+            self.enqueue(|raw| call!(cuMemsetD8Async(address, value, bytes, raw)))
+        }
+    }
+
+    /// Queues a store of one word, made after the writes of all earlier work are visible.
+    ///
+    /// # Safety
+    ///
+    /// The word must be aligned, addressable by the device, valid until the store has run, and
+    /// accessed only atomically meanwhile.
+    #[doc(hidden)]
+    pub unsafe fn write_u64(&self, address: u64, value: u64) -> Result<()> {
+        // SAFETY: the caller vouches for the word.
+        unsafe {
+            if !self.device().is_cuda() {
+                return self.run_on_host(move |_| {
+                    AtomicU64::from_ptr(address as *mut u64).store(value, Ordering::Release);
+                });
+            }
+            self.enqueue(|raw| call!(cuStreamWriteValue64_v2(raw, address, value, 0)))
+        }
+    }
+
+    /// Queues a kernel's Rust twin on a stream of the host. `work` is called once, and must not
+    /// call back into the device. A CUDA stream refuses it.
+    #[doc(hidden)]
+    pub fn run_on_host(&self, mut work: impl FnMut(&mut Link<'_>) + Send + 'static) -> Result<()> {
+        match self.device().backend() {
+            Backend::Host => {
+                work(&mut Link::reliable());
+                Ok(())
+            }
+            #[cfg(feature = "testing")]
+            Backend::Simulated(simulator) => simulator.run(self.id(), Box::new(work)),
+            Backend::Cuda(_) => Err(Error::Unsupported { what: "running Rust on a stream" }),
+        }
+    }
+}
