@@ -162,6 +162,7 @@ impl Device {
     /// Whether the driver claims that this device can address `peer`'s memory directly.
     pub fn can_access_peer(&self, peer: &Self) -> Result<bool> {
         match (self.backend(), peer.backend()) {
+            _ if self == peer => Ok(true),
             (Backend::Cuda(ours), Backend::Cuda(theirs)) => {
                 // SAFETY: the call writes one integer.
                 let answer = unsafe {
@@ -176,7 +177,7 @@ impl Device {
     /// Lets this device address `peer`'s memory. Granting it twice is not an error.
     pub fn enable_peer_access(&self, peer: &Self) -> Result<()> {
         const ALREADY_ENABLED: u32 = 704;
-        if !self.is_cuda() && !peer.is_cuda() {
+        if self == peer || !self.is_cuda() && !peer.is_cuda() {
             return Ok(());
         }
         let (ours, theirs) = (self.context()?, peer.context()?);

@@ -1,3 +1,5 @@
+use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
+
 use crate::cuda::{Handle, call, output, sys};
 use crate::{Device, Error, Result, Stream};
 
@@ -11,7 +13,8 @@ pub struct Graph {
 impl Stream {
     /// Captures what `work` queues on this stream instead of running it. CUDA only.
     ///
-    /// The capture is in CUDA's strictest mode, the global one, as PyTorch's is by default.
+    /// The capture is in CUDA's strictest mode, the global one, as PyTorch's is by default. It
+    /// ends even if `work` fails or panics. CUDA cannot capture the legacy default stream.
     pub fn capture<E: From<Error>>(
         &self,
         work: impl FnOnce() -> Result<(), E>,
@@ -19,16 +22,13 @@ impl Stream {
         let mode = sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_GLOBAL;
         // SAFETY: the stream is alive.
         self.enqueue(|stream| unsafe { call!(cuStreamBeginCapture_v2(stream, mode)) })?;
-        let queued = work();
-        // SAFETY: each call writes one handle, and the template is not used once it is destroyed.
-        let raw = self.enqueue(|stream| unsafe {
-            let template = output(|template| call!(cuStreamEndCapture(stream, template)))?;
-            let raw = output(|raw| call!(cuGraphInstantiateWithFlags(raw, template, 0)));
-            let _ = call!(cuGraphDestroy(template));
-            raw
+        let queued = catch_unwind(AssertUnwindSafe(work));
+        let graph = self.enqueue(|stream| {
+            // SAFETY: the call writes one handle.
+            let raw = unsafe { output(|raw| call!(cuStreamEndCapture(stream, raw)))? };
+            Template(raw).instantiate(self.device())
         });
-        let graph = raw.map(|raw| Graph { device: self.device().clone(), raw: Handle(raw) });
-        queued?;
+        queued.unwrap_or_else(|panic| resume_unwind(panic))?;
         Ok(graph?)
     }
 
@@ -53,7 +53,8 @@ impl Stream {
     ///
     /// # Safety
     ///
-    /// Everything that the captured work touches must be valid and free of races until it has run.
+    /// Everything that the captured work touches must be valid and free of races until it has run,
+    /// and no other thread may be queuing the same graph.
     pub unsafe fn replay(&self, graph: &Graph) -> Result<()> {
         self.device().check_owns("the graph", graph.device.id())?;
         // SAFETY: the graph is alive, and the caller vouches for its memory.
@@ -67,5 +68,23 @@ impl Drop for Graph {
             // SAFETY: the graph is ours. The driver defers the release while a replay is in flight.
             let _ = context.beside_capture(|| unsafe { call!(cuGraphExecDestroy(self.raw.0)) });
         }
+    }
+}
+
+/// A graph that cannot be launched yet. It is used and dropped with its context current.
+pub(crate) struct Template(pub(crate) sys::CUgraph);
+
+impl Template {
+    pub(crate) fn instantiate(self, device: &Device) -> Result<Graph> {
+        // SAFETY: the template is alive, and the call writes one handle.
+        let raw = unsafe { output(|raw| call!(cuGraphInstantiateWithFlags(raw, self.0, 0)))? };
+        Ok(Graph { device: device.clone(), raw: Handle(raw) })
+    }
+}
+
+impl Drop for Template {
+    fn drop(&mut self) {
+        // SAFETY: the template is ours, and what was instantiated from it does not need it.
+        let _ = unsafe { call!(cuGraphDestroy(self.0)) };
     }
 }

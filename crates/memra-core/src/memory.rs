@@ -44,7 +44,7 @@ impl Device {
         Mapping::new(bytes)
     }
 
-    /// Freeing CUDA memory waits for the device. The simulator does likewise, and stays sound.
+    /// CUDA may wait for the device when it frees memory. The simulator does, and stays sound.
     fn before_free(&self) {
         #[cfg(feature = "testing")]
         if let Backend::Simulated(simulator) = self.backend() {

@@ -23,9 +23,7 @@ impl Census {
                 distinct.push(device.clone());
             }
         }
-        let row = |from: &Device| {
-            distinct.iter().map(|to| Ok(from == to || from.can_access_peer(to)?)).collect()
-        };
+        let row = |from: &Device| distinct.iter().map(|to| Ok(from.can_access_peer(to)?)).collect();
         let access = distinct.iter().map(row).collect::<Result<_, Error>>()?;
         let names = distinct.iter().map(Device::name).collect::<Result<_, _>>()?;
         Ok(Self { devices: distinct, names, access })

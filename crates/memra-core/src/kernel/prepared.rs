@@ -3,16 +3,17 @@ use std::ptr;
 use bytemuck::Pod;
 
 use super::Kernel;
-use crate::cuda::{Handle, call, output, sys};
-use crate::{Result, Stream};
+use crate::cuda::{call, output, sys};
+use crate::graph::Template;
+use crate::{Graph, Result, Stream};
 
 /// A launch that is fixed ahead of time, and so takes the host about a third as long to queue.
 ///
 /// It is a graph of one node, built without a capture, so making it disturbs no other thread.
 #[derive(Debug)]
 pub struct PreparedLaunch {
-    kernel: Kernel,
-    raw: Handle<sys::CUgraphExec>,
+    graph: Graph,
+    _kernel: Kernel,
 }
 
 impl Kernel {
@@ -28,23 +29,19 @@ impl Kernel {
         argument: &A,
     ) -> Result<PreparedLaunch> {
         let mut arguments = [ptr::from_ref(argument).cast_mut().cast()];
-        // SAFETY: zeros are valid settings, the driver copies the argument, each call writes one
-        // handle, and the template is not used once it is destroyed.
-        let raw = self.module.0.device.context()?.beside_capture(|| unsafe {
+        let device = &self.module.0.device;
+        // SAFETY: zeros are valid settings, the driver copies the argument, and each call writes
+        // one handle.
+        let graph = device.context()?.beside_capture(|| unsafe {
             let mut node: sys::CUDA_KERNEL_NODE_PARAMS = std::mem::zeroed();
             (node.func, node.kernelParams) = (self.raw.0, arguments.as_mut_ptr());
             (node.gridDimX, node.gridDimY, node.gridDimZ) = (blocks, 1, 1);
             (node.blockDimX, node.blockDimY, node.blockDimZ) = (threads, 1, 1);
-            let template = output(|template| call!(cuGraphCreate(template, 0)))?;
-            let raw =
-                output(|out| call!(cuGraphAddKernelNode_v2(out, template, ptr::null(), 0, &node)))
-                    .and_then(|_| {
-                        output(|raw| call!(cuGraphInstantiateWithFlags(raw, template, 0)))
-                    });
-            let _ = call!(cuGraphDestroy(template));
-            raw
+            let template = Template(output(|raw| call!(cuGraphCreate(raw, 0)))?);
+            output(|out| call!(cuGraphAddKernelNode_v2(out, template.0, ptr::null(), 0, &node)))?;
+            template.instantiate(device)
         })?;
-        Ok(PreparedLaunch { kernel: self.clone(), raw: Handle(raw) })
+        Ok(PreparedLaunch { graph, _kernel: self.clone() })
     }
 }
 
@@ -56,17 +53,7 @@ impl Stream {
     /// As for [`launch`](Self::launch), and no other thread is queuing the same one.
     #[doc(hidden)]
     pub unsafe fn launch_prepared(&self, launch: &PreparedLaunch) -> Result<()> {
-        self.device().check_owns("the kernel", launch.kernel.module.0.device.id())?;
-        // SAFETY: the graph is alive, and the caller vouches for its memory.
-        self.enqueue(|stream| unsafe { call!(cuGraphLaunch(launch.raw.0, stream)) })
-    }
-}
-
-impl Drop for PreparedLaunch {
-    fn drop(&mut self) {
-        if let Ok(context) = self.kernel.module.0.device.context() {
-            // SAFETY: the graph is ours. The driver defers the release while it is in flight.
-            let _ = context.beside_capture(|| unsafe { call!(cuGraphExecDestroy(self.raw.0)) });
-        }
+        // SAFETY: the caller's promises are those of a replay.
+        unsafe { self.replay(&launch.graph) }
     }
 }

@@ -1,3 +1,5 @@
+use std::panic::{AssertUnwindSafe, catch_unwind};
+
 use memra_core::testing::{Rig, on_every_backend, on_every_pair};
 use memra_core::{Device, Error, ErrorKind};
 
@@ -32,6 +34,11 @@ on_every_backend! {
         let event = stream.record().unwrap();
         while !event.is_complete().unwrap() {}
         assert_eq!(read(&word), [0xff; 8]);
+    }
+
+    fn a_device_can_address_its_own_memory(rig) {
+        assert!(rig.device().can_access_peer(rig.device()).unwrap());
+        rig.device().enable_peer_access(rig.device()).unwrap();
     }
 
     fn empty_allocations_work_and_absurd_ones_are_refused(rig) {
@@ -72,6 +79,22 @@ fn a_driver_error_prints_and_classifies_itself_without_a_driver() {
     let error = Error::Driver { call: "cuEventQuery", code: 700 };
     assert_eq!(error.to_string(), "cuEventQuery failed with CUDA_ERROR_ILLEGAL_ADDRESS (700)");
     assert_eq!(error.kind(), ErrorKind::DeviceLost);
+}
+
+#[test]
+fn every_status_that_cuda_calls_sticky_loses_the_device() {
+    for code in [226, 700, 702, 710, 714, 715, 716, 717, 718, 719, 721, 810, 911] {
+        assert_eq!(Error::Driver { call: "cuEventQuery", code }.kind(), ErrorKind::DeviceLost);
+    }
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn gpu_a_panic_ends_the_capture() {
+    let stream = Rig::gpu().device().stream().unwrap();
+    let capture = AssertUnwindSafe(|| stream.capture::<Error>(|| panic!("the work failed")));
+    assert!(catch_unwind(capture).is_err());
+    assert!(!stream.is_capturing().unwrap());
 }
 
 #[test]

@@ -35,11 +35,12 @@ use crate::{Error, Result, Ticket};
 /// device. A draw moves them on there, so a decode loop uploads nothing and can be replayed from a
 /// CUDA graph. The sampler must outlive such a graph's replays.
 ///
-/// A draw allocates nothing, unless the results of more than four are held at once.
+/// A draw allocates nothing, unless the results of more than four are held at once. Dropping the
+/// sampler waits for its stream.
 pub struct Sampler {
     sizes: Builder,
     stream: Stream,
-    /// Before the kernels: freeing it waits for the device, so they are idle when unloaded.
+    /// Before the kernels: dropping it waits for the stream, so they are idle when unloaded.
     scratch: Scratch,
     backend: Backend,
     completions: Completions,
@@ -158,7 +159,7 @@ impl Sampler {
     /// is idle.
     pub fn check_guards(&self) -> Result<()> {
         self.stream.refuse_capture("check the guards")?;
-        self.scratch.check_guards(&self.stream)
+        self.scratch.check_guards()
     }
 
     fn resolve(&self, stream: &Stream, batch: &Batch<'_>) -> Result<abi::Batch> {

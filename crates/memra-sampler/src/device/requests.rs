@@ -114,7 +114,7 @@ impl Sampler {
         update.change = change as u32;
         update.payload[..payload.len()].copy_from_slice(payload);
         // SAFETY: the addresses are the scratch's, which only this stream writes and which is not
-        // freed before the device is idle. The callers checked every index and count.
+        // freed before that stream is idle. The callers checked every index and count.
         Ok(unsafe { self.backend.update(&self.stream, update) }?)
     }
 }

@@ -38,6 +38,7 @@ struct Extent {
 #[derive(Debug)]
 pub(super) struct Scratch {
     pub(super) root: Root,
+    stream: Stream,
     /// In the order of [`Buffer`].
     extents: [Extent; 12],
     /// The part of a batch's argument that never changes.
@@ -69,13 +70,6 @@ impl Scratch {
         });
         let root = Root::alloc(stream.device(), end + GUARD)?;
         let base = root.view(DType::U8, &[end + GUARD])?.address();
-        // SAFETY: the ranges are the root's, and freeing device memory waits for the device.
-        unsafe {
-            stream.fill(base, GUARD_BYTE, end + GUARD)?;
-            for extent in extents {
-                stream.fill(base + extent.start as u64, 0, extent.len)?;
-            }
-        }
         let at = |buffer: Buffer| base + extents[buffer as usize].start as u64;
         let all = Slots {
             slots: at(Buffer::Slots),
@@ -99,7 +93,15 @@ impl Scratch {
             spill: if spill_bytes > 0 { at(Buffer::Spill) } else { 0 },
             ..Zeroable::zeroed()
         };
-        Ok(Self { root, extents, template })
+        let scratch = Self { root, stream: stream.clone(), extents, template };
+        // SAFETY: the ranges are the root's, and dropping the scratch waits for the stream.
+        unsafe {
+            stream.fill(base, GUARD_BYTE, end + GUARD)?;
+            for extent in extents {
+                stream.fill(base + extent.start as u64, 0, extent.len)?;
+            }
+        }
+        Ok(scratch)
     }
 
     pub(super) fn words(&self, buffer: Buffer) -> View<'_> {
@@ -107,9 +109,9 @@ impl Scratch {
         self.view(start, len, DType::U32).expect("a buffer lies inside the root, aligned")
     }
 
-    pub(super) fn check_guards(&self, stream: &Stream) -> Result<()> {
+    pub(super) fn check_guards(&self) -> Result<()> {
         let check = |start, end: usize, side, buffer| -> Result<()> {
-            let guard = self.view(start, end - start, DType::U8)?.download::<u8>(stream)?;
+            let guard = self.view(start, end - start, DType::U8)?.download::<u8>(&self.stream)?;
             let intact = guard.iter().all(|&byte| byte == GUARD_BYTE);
             if intact { Ok(()) } else { Err(Error::GuardOverwritten { side, buffer }) }
         };
@@ -125,5 +127,14 @@ impl Scratch {
     fn view(&self, start: usize, bytes: usize, dtype: DType) -> Result<View<'_>> {
         let span = self.root.span(start, bytes)?;
         Ok(self.root.view_strided(span, dtype, &[bytes / dtype.size()], &[1])?)
+    }
+}
+
+impl Drop for Scratch {
+    /// Draws fence the root, but updates do not, and CUDA does not promise that a free waits.
+    fn drop(&mut self) {
+        if self.stream.is_capturing() == Ok(false) && self.stream.synchronize().is_err() {
+            std::mem::forget(self.root.keep_alive());
+        }
     }
 }
