@@ -4,14 +4,15 @@ use std::ptr::{self, NonNull};
 use memra_core::Device;
 
 use super::{Abi, Tensor, ffi};
-use crate::{Error, Refused, Root};
+use crate::{Error, ProviderKind, Refused, Root};
 
 impl Tensor {
     /// Hands the tensor to a peer, which must call its deleter once. Waits for fenced work, so the
     /// peer can use the elements on any stream.
     ///
-    /// `device` is where the memory is. A read-only tensor is flagged so, and is refused in the
-    /// legacy struct, which has no flags.
+    /// `device` is where the memory is, or what it was pinned through: it then leaves as
+    /// `kDLCUDAHost`. A read-only tensor is flagged so, and is refused in the legacy struct, which
+    /// has no flags.
     pub fn export(self, device: &Device, abi: Abi) -> Result<NonNull<c_void>, Refused<Box<Self>>> {
         let mut tensor = match self.prepare(device, abi) {
             Ok(tensor) => tensor,
@@ -46,9 +47,11 @@ impl Tensor {
         }
         let unsupported = || self.root.storage.unsupported("DLPack export");
         let address = if view.is_empty() { 0 } else { view.address() as usize };
+        let pinned = device.is_cuda() && view.provider_kind() == ProviderKind::Pinned;
+        let place = if pinned { Some(ffi::Device::PINNED) } else { ffi::Device::of(device) };
         let tensor = ffi::Tensor {
             data: ptr::with_exposed_provenance_mut(address),
-            device: ffi::Device::of(device).ok_or_else(unsupported)?,
+            device: place.ok_or_else(unsupported)?,
             ndim: view.shape().len() as i32,
             dtype: ffi::DataType::of(view.dtype()).ok_or_else(unsupported)?,
             shape: ptr::null_mut(),

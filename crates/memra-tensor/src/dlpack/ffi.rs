@@ -93,6 +93,8 @@ impl DataType {
 }
 
 impl Device {
+    pub(super) const PINNED: Self = Self { device_type: CUDA_HOST, device_id: 0 };
+
     /// DLPack's name for `device`. It has none for a host device that is not the CPU.
     pub(super) fn of(device: &memra_core::Device) -> Option<Self> {
         if device.id() == memra_core::DeviceId::CPU {

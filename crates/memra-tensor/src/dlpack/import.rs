@@ -9,10 +9,12 @@ use crate::layout::{self, Layout};
 use crate::{Description, Error, MAX_RANK, Provider, ProviderKind, Root};
 
 impl Tensor {
-    /// Takes ownership of a peer's tensor, which must be on `device`.
+    /// Takes ownership of a peer's tensor, which must be on `device`. Pinned memory (`kDLCUDAHost`)
+    /// can be imported for the CPU or for a GPU.
     ///
     /// Its deleter runs once, when the tensor and its keep-alive handles are gone and fenced work
     /// has finished. On an error the deleter has not run, and the caller still owns the tensor.
+    /// So rename a Python capsule to `used_dltensor` or `used_dltensor_versioned` only on success.
     ///
     /// # Safety
     ///
@@ -109,7 +111,7 @@ fn kind(theirs: ffi::Device, device: &Device) -> Result<ProviderKind, Error> {
     let ours = ffi::Device::of(device);
     match (theirs.device_type, ours.map(|ours| ours.device_type)) {
         (ffi::CPU, Some(ffi::CPU)) => Ok(ProviderKind::Cpu),
-        (ffi::CUDA_HOST, Some(ffi::CPU)) => Ok(ProviderKind::Pinned),
+        (ffi::CUDA_HOST, Some(_)) => Ok(ProviderKind::Pinned),
         (ffi::CUDA, _) if ours == Some(theirs) => Ok(ProviderKind::Cuda),
         _ => Err(invalid(format!("it is on {theirs:?}, not on {device:?}"))),
     }

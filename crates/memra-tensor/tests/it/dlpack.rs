@@ -1,9 +1,9 @@
 use std::ffi::c_void;
 use std::ptr::{self, NonNull};
 
-use memra_core::Device;
+use memra_core::{Device, HostMemory};
 use memra_tensor::dlpack::{Abi, Tensor};
-use memra_tensor::{DType, Error, Root};
+use memra_tensor::{AllocationId, DType, Description, Domain, Error, Provider, ProviderKind, Root};
 
 use crate::assert_refused;
 use crate::host::Pool;
@@ -158,5 +158,33 @@ fn an_export_holds_the_root_until_its_deleter_runs() {
         assert_eq!((first_row(&tensor), pool.taken().len()), (&[3, 4][..], 0));
         drop(tensor);
         assert_eq!(pool.taken(), [[1, 2, 3, 4]]);
+    }
+}
+
+struct Pinned(HostMemory);
+
+// SAFETY: the memory is owned and zeroed, and is reached only through the root.
+unsafe impl Provider for Pinned {
+    fn describe(&mut self) -> Description {
+        Description::bytes(ProviderKind::Pinned, self.0.len())
+            .with_domain(Domain::unique())
+            .with_allocation(AllocationId::unique())
+            .with_address(self.0.device().id(), self.0.address())
+            .with_host_access()
+    }
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn gpu_pinned_memory_leaves_and_returns_as_host_memory() {
+    let gpu = Device::cuda(0).unwrap();
+    for importer in [Device::cpu(), gpu.clone()] {
+        let root = Root::import(Pinned(HostMemory::new(&gpu, 8).unwrap())).unwrap();
+        let tensor = Tensor::new(root, |root| root.view(DType::I32, &[1, 2])).unwrap();
+        let managed = tensor.export(&gpu, Abi::Versioned).unwrap();
+        // SAFETY: it was just exported, and nothing else has it.
+        let tensor = unsafe { Tensor::import(&importer, managed, Abi::Versioned).unwrap() };
+        assert_eq!(tensor.view().provider_kind(), ProviderKind::Pinned);
+        assert_eq!(first_row(&tensor), [0, 0]);
     }
 }
