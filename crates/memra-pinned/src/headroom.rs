@@ -147,6 +147,35 @@ mod tests {
     }
 
     #[test]
+    fn a_v1_limit_binds_from_a_group_above_the_mount() {
+        let headroom = measure(&[
+            SERVER,
+            ("proc/self/cgroup", "4:memory:/pod/app\n"),
+            ("proc/self/mountinfo", "1 0 0:1 /pod/app /groups ro - cgroup cgroup rw,memory\n"),
+            ("groups/memory.limit_in_bytes", "9223372036854771712\n"),
+            ("groups/memory.usage_in_bytes", "1073741824\n"),
+            ("groups/memory.stat", "hierarchical_memory_limit 4294967296\n"),
+        ]);
+        assert_eq!(headroom.unwrap().available, 3 * GIB);
+    }
+
+    #[test]
+    fn of_several_mounts_the_one_that_shows_our_ancestors_is_read() {
+        let mounts = "1 0 0:1 /other /other rw - cgroup2 none rw\n\
+                      2 0 0:1 /a\\134x2db /all rw - cgroup2 none rw\n\
+                      3 0 0:1 /a\\134x2db/app /own rw - cgroup2 none rw\n";
+        let headroom = measure(&[
+            SERVER,
+            ("proc/self/cgroup", "0::/a\\x2db/app\n"),
+            ("proc/self/mountinfo", mounts),
+            ("other/memory.max", "1073741824\n"),
+            ("all/memory.max", "2147483648\n"),
+            ("own/memory.max", "4294967296\n"),
+        ]);
+        assert_eq!(headroom.unwrap().limit, 2 * GIB);
+    }
+
+    #[test]
     fn missing_and_garbled_files_are_tolerated() {
         assert_eq!(measure(&[]), None);
         assert_eq!(
