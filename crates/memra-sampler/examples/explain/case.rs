@@ -5,8 +5,10 @@ use std::collections::BTreeMap;
 use anyhow::{Context, Result};
 use memra_sampler::{Request, Settings};
 use serde::Deserialize;
+use serde::de::IgnoredAny;
 
 #[derive(Debug, Deserialize)]
+#[serde(deny_unknown_fields)]
 pub(crate) struct Case {
     logits: Vec<Number>,
     /// The real size, when the row is padded.
@@ -25,6 +27,11 @@ pub(crate) struct Case {
     min_p: Option<Number>,
     seed: Option<u64>,
     position: Option<u64>,
+    /// A test vector's label and answer.
+    #[serde(rename = "name")]
+    _name: Option<IgnoredAny>,
+    #[serde(rename = "expect")]
+    _expect: Option<IgnoredAny>,
 }
 
 #[derive(Clone, Copy, Debug, Deserialize)]

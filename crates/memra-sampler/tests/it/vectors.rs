@@ -43,6 +43,12 @@ fn a_line_can_start_with_a_byte_order_mark() {
     assert_eq!(case.logits().unwrap(), [1.0]);
 }
 
+#[test]
+fn a_misspelt_key_is_refused_by_name() {
+    let refused = Case::parse(br#"{"logits": [1], "top-p": 0.5}"#).unwrap_err().to_string();
+    assert!(refused.contains("`top-p`") && refused.contains("`top_p`"), "{refused}");
+}
+
 on_every_backend! {
     fn every_case_gets_its_expected_distribution_or_error(rig) {
         for line in lines() {
