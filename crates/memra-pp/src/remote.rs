@@ -24,7 +24,8 @@ use crate::{Config, Error, Receiver, Route, Sender, Stage};
 
 impl Stage {
     /// Builds the sending end of a boundary whose receiver is the process at the other end of
-    /// `socket`, which calls [`connect_receiver`](Self::connect_receiver). Blocks, up to the timeout.
+    /// `socket`, which calls [`connect_receiver`](Self::connect_receiver). Blocks, up to the
+    /// timeout.
     ///
     /// Payloads cross by NCCL if both stages are on GPUs and neither side forces a host bounce, and
     /// otherwise through the socket. The stage must then be in its GPU's primary context.
@@ -40,8 +41,8 @@ impl Stage {
         Ok(sender)
     }
 
-    /// Builds the receiving end for a process that calls [`connect_sender`](Self::connect_sender), with the same
-    /// number of slots.
+    /// Builds the receiving end for a process that calls [`connect_sender`](Self::connect_sender),
+    /// with the same number of slots. Blocks, up to the timeout.
     pub fn connect_receiver(&self, socket: TcpStream, config: &Config) -> Result<Receiver, Error> {
         let (ring, carrier) = meet(self, socket, config, Role::Receiver)?;
         let mut receiver = Receiver::new(ring.clone());

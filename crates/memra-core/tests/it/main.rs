@@ -17,3 +17,16 @@ fn filled(device: &Device, value: u8, bytes: usize) -> HostMemory {
 fn read(memory: &HostMemory) -> Vec<u8> {
     unsafe { std::slice::from_raw_parts(memory.as_ptr().as_ptr(), memory.len()) }.to_vec()
 }
+
+// Which types can cross threads is part of the API.
+const _: () = {
+    use memra_core::*;
+    const fn shared<T: Send + Sync>() {}
+    shared::<Device>();
+    shared::<DeviceId>();
+    shared::<Stream>();
+    shared::<StreamId>();
+    shared::<Event>();
+    shared::<Graph>();
+    shared::<Error>();
+};

@@ -12,3 +12,22 @@ fn random_bytes(seed: u64, len: usize) -> Vec<u8> {
     fastrand::Rng::with_seed(seed).fill(&mut bytes);
     bytes
 }
+
+// Which types can cross threads is part of the API.
+const _: () = {
+    use memra_pinned::*;
+    const fn shared<T: Send + Sync>() {}
+    const fn sent<T: Send>() {}
+    shared::<Arena>();
+    shared::<Blank>();
+    shared::<PinnedBuf>();
+    shared::<Copier>();
+    shared::<InFlight>();
+    shared::<Error>();
+    shared::<wait::Completions>();
+    shared::<wait::Completion>();
+    shared::<wait::Line>();
+    shared::<wait::Waiter>();
+    shared::<wait::Watcher>();
+    sent::<wait::Ticket<()>>();
+};

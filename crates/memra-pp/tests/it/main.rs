@@ -88,3 +88,17 @@ impl Pair {
         assert!(self.receive().unwrap() == pattern(seed, len), "{len} bytes arrived wrong");
     }
 }
+
+// Which types can cross threads is part of the API.
+const _: () = {
+    use memra_pp::*;
+    const fn shared<T: Send + Sync>() {}
+    const fn sent<T: Send>() {}
+    shared::<Placement>();
+    shared::<Stage>();
+    shared::<Sender>();
+    shared::<Receiver>();
+    shared::<Payload>();
+    shared::<Error>();
+    sent::<Verdict>();
+};

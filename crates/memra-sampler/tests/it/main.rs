@@ -13,3 +13,17 @@ mod rules;
 mod state;
 mod vectors;
 mod verification;
+
+// Which types can cross threads is part of the API.
+const _: () = {
+    use memra_sampler::*;
+    const fn shared<T: Send + Sync>() {}
+    const fn sent<T: Send>() {}
+    shared::<CpuSampler>();
+    shared::<Sampler>();
+    shared::<Request>();
+    shared::<Batch<'_>>();
+    shared::<Draws>();
+    shared::<Error>();
+    sent::<Ticket<Draws>>();
+};

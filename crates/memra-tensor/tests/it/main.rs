@@ -23,3 +23,17 @@ macro_rules! assert_refused {
     };
 }
 use assert_refused;
+
+// Which types can cross threads is part of the API.
+const _: () = {
+    use memra_tensor::*;
+    const fn shared<T: Send + Sync>() {}
+    shared::<Root>();
+    shared::<KeepAlive>();
+    shared::<Span>();
+    shared::<View<'_>>();
+    shared::<ViewMut<'_>>();
+    shared::<Access>();
+    shared::<Refused<Root>>();
+    shared::<Error>();
+};
