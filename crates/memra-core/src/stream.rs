@@ -39,7 +39,7 @@ impl Device {
         self.stream_with_priority(0)
     }
 
-    /// Like [`stream`](Self::stream), with the highest priority. That is a hint: it preempts nothing.
+    /// Like [`stream`](Self::stream), with the highest priority: a hint, which preempts nothing.
     pub fn urgent_stream(&self) -> Result<Stream> {
         // Lower is more urgent, and the driver clamps to its range.
         self.stream_with_priority(i32::MIN)

@@ -40,8 +40,8 @@ impl Sender {
     ///
     /// The view is contiguous, on the stage's device, and has at most eight dimensions. Later work
     /// on that stream may overwrite it. The call waits, up to the boundary's timeout, only while
-    /// every slot holds a payload that is unread or unchecked, and is then [`Error::Full`]. After an
-    /// error nothing was sent.
+    /// every slot holds a payload that is unread or unchecked, and is then [`Error::Full`].
+    /// After an error nothing was sent.
     pub fn send(&mut self, payload: &View<'_>) -> Result<u64, Error> {
         self.send_within(payload, self.ring.config.timeout)
     }
