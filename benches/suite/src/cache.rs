@@ -9,10 +9,10 @@ mod transfers;
 use crate::harness::Bench;
 
 pub(crate) fn run(bench: &Bench) {
-    bench.on_gpu("restore-32k", |gpu| transfers::restore_from_host(gpu, 8, 0));
-    bench.on_gpu("restore-32k/staged", |gpu| transfers::restore_from_host(gpu, 8, 256 << 20));
-    bench.on_gpu("restore-4k", |gpu| transfers::restore_from_host(gpu, 1, 0));
-    bench.on_gpu("restore-4k/staged", |gpu| transfers::restore_from_host(gpu, 1, 256 << 20));
+    bench.on_gpu("restore-32k", |gpu| transfers::restore_from_host(gpu, 8, None));
+    bench.on_gpu("restore-32k/unstaged", |gpu| transfers::restore_from_host(gpu, 8, Some(0)));
+    bench.on_gpu("restore-4k", |gpu| transfers::restore_from_host(gpu, 1, None));
+    bench.on_gpu("restore-4k/unstaged", |gpu| transfers::restore_from_host(gpu, 1, Some(0)));
     bench.on_gpu("demote-32k", transfers::demote);
     bench.on_gpu("restore-device", transfers::restore_from_device);
     bench.on_gpu("restore-hybrid", transfers::restore_hybrid);

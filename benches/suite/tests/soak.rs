@@ -106,9 +106,18 @@ fn soak(rig: &Rig, operations: u64) {
             Tier::ALL.iter().all(|&tier| stats.tier(tier).hits > 0) && stats.checksum_failures > 0
         );
     }
-    // A short run is still filling the policies' histories, which are bounded.
+    // A short run is still filling the adaptive policy's histories. Resident memory swings by a
+    // tenth as threads take and leave the allocator's arenas, so the halves' medians are compared.
     if operations >= 1_000_000 {
-        assert!(memory[9].1 < memory[4].1 + (8 << 20), "memory grew by 8 MiB in the second half");
+        let growth = |part: fn(&(usize, usize)) -> usize| {
+            let median = |half: &[_]| {
+                let mut samples: Vec<_> = half.iter().map(part).collect();
+                *samples.select_nth_unstable(2).1
+            };
+            median(&memory[5..]).saturating_sub(median(&memory[..5]))
+        };
+        assert!(growth(|&(heap, _)| heap) < 2 << 20, "the heap grew by 4 bytes an operation");
+        assert!(growth(|&(_, resident)| resident) < 8 << 20, "resident memory grew by 8 MiB");
     }
 }
 

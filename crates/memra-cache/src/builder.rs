@@ -15,6 +15,8 @@ use crate::mover::Mover;
 use crate::shared::{Clock, Shard, Shared};
 use crate::{Cache, Error, Eviction, Layout, Pool, RemoteStore, Result};
 
+const MOST_STAGING: u64 = 256 << 20;
+
 /// A cache's budgets and choices. Every budget is zero until it is set.
 #[must_use]
 pub struct Builder {
@@ -27,7 +29,7 @@ pub struct Builder {
     disk: Option<(PathBuf, u64)>,
     remote: Option<Remote>,
     patience: Duration,
-    staging: u64,
+    staging: Option<u64>,
     eviction: Eviction,
     tenant_share: f64,
     events: usize,
@@ -47,7 +49,7 @@ impl Builder {
             disk: None,
             remote: None,
             patience: Duration::from_secs(10),
-            staging: 0,
+            staging: None,
             eviction: Eviction::default(),
             tenant_share: 1.0,
             events: 0,
@@ -103,9 +105,12 @@ impl Builder {
     }
 
     /// Bytes of each device's memory, beyond its budget, through which the copy engine carries
-    /// restores. With 256 MiB they barely slow the model's kernels. See [`Copier::with_staging`].
+    /// entries to and from the host tier. With 256 MiB they barely slow the model's kernels. See
+    /// [`Copier::with_staging`].
+    ///
+    /// On CUDA the default is a sixteenth of the host budget, and at most 256 MiB.
     pub fn staging(self, bytes: u64) -> Self {
-        Self { staging: bytes, ..self }
+        Self { staging: Some(bytes), ..self }
     }
 
     /// How each tier chooses what to evict.
@@ -174,7 +179,9 @@ impl Builder {
 
         let watcher = Watcher::new();
         let shard = |device: &Device| -> Result<Shard> {
-            let copier = Copier::with_staging(device, self.staging as usize)?;
+            let default =
+                if device.is_cuda() { (self.host_budget / 16).min(MOST_STAGING) } else { 0 };
+            let copier = Copier::with_staging(device, self.staging.unwrap_or(default) as usize)?;
             Ok(Shard { copier, completions: Completions::new(device)?.with_watcher(&watcher) })
         };
         let shards = layout.devices().iter().map(shard).collect::<Result<_>>()?;

@@ -124,13 +124,13 @@ pub enum Error {
     Remote(#[from] crate::RemoteError),
     /// Pinned memory or a transfer was refused.
     #[error(transparent)]
-    Pinned(#[from] memra_pinned::Error),
+    Pinned(memra_pinned::Error),
     /// Device memory was refused.
     #[error(transparent)]
-    Tensor(#[from] memra_tensor::Error),
+    Tensor(memra_tensor::Error),
     /// A wait failed.
     #[error(transparent)]
-    Wait(#[from] memra_pinned::wait::Error),
+    Wait(memra_pinned::wait::Error),
     /// The device refused a call.
     #[error(transparent)]
     Device(#[from] memra_core::Error),
@@ -209,3 +209,19 @@ impl Error {
         if actual > limit { Err(Self::TooLarge { what, actual, limit }) } else { Ok(()) }
     }
 }
+
+/// A device's error is always [`Error::Device`], whichever crate met it.
+macro_rules! from_below {
+    ($($($module:ident)::+ => $variant:ident),*) => {$(
+        impl From<$($module)::+::Error> for Error {
+            fn from(error: $($module)::+::Error) -> Self {
+                match error {
+                    $($module)::+::Error::Device(error) => Self::Device(error),
+                    other => Self::$variant(other),
+                }
+            }
+        }
+    )*};
+}
+
+from_below!(memra_pinned => Pinned, memra_tensor => Tensor, memra_pinned::wait => Wait);

@@ -72,7 +72,12 @@ impl Shared {
         let mut pending = 0;
         while pending < MOST_PENDING {
             let Some(job) = self.jobs.lock().get(pending).cloned() else { break };
-            if job.has_landed() { self.collect(&job) } else { pending += 1 }
+            // Whoever holds its lock is settling it already.
+            if !job.unfinished.is_locked() && job.has_landed() {
+                self.collect(&job)
+            } else {
+                pending += 1
+            }
         }
     }
 

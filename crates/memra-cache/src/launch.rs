@@ -12,7 +12,7 @@ use crate::book::Level;
 use crate::layout::Segment;
 use crate::memory::Located;
 use crate::shared::Shared;
-use crate::state::{EngineSide, Geometry, Run};
+use crate::state::{EngineSide, Geometry, PageSlot, Run};
 
 /// Transfers being listed. Each entry has a slot, which is its page number in all of them.
 ///
@@ -185,6 +185,21 @@ impl Launch<'_> {
         Ok(())
     }
 
+    /// Like [`segments`](Self::segments) for all of a page, and quicker.
+    pub(crate) fn page(
+        &mut self,
+        slot: usize,
+        page: usize,
+        parts: &[PageSlot<'_>],
+        action: Action<'_>,
+    ) -> Result<()> {
+        let copy = EntryCopy::new(slot, action);
+        for part in parts {
+            self.contiguous(&copy, part.shard, part.offset, part.address(page), part.bytes)?;
+        }
+        Ok(())
+    }
+
     #[inline(always)]
     fn contiguous(
         &mut self,
@@ -283,7 +298,7 @@ impl Launch<'_> {
 
     #[inline(always)]
     pub(crate) fn push(&mut self, shard: usize, direction: Direction, piece: Piece) -> Result<()> {
-        // SAFETY: see the type's comment. Uploads all read the host tier, which is one allocation.
+        // SAFETY: see the type's comment. The host tier is one allocation, and so is a reader's scratch.
         unsafe { self.transfers[shard].push(direction, piece) }.map_err(Into::into)
     }
 

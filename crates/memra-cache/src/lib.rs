@@ -55,5 +55,8 @@ pub use state::{Arrangement, Place, State};
 pub use stats::{Refusals, Stats, Tier, TierStats};
 pub use store::Stored;
 
+// So that one dependency is enough.
+pub use {memra_core, memra_pinned, memra_tensor};
+
 /// Cache work in flight. Poll it, wait for it, `.await` it or drop it: the work goes on.
 pub type Ticket<T> = memra_pinned::wait::Ticket<T, Error>;

@@ -41,7 +41,14 @@ impl Shared {
             return Ok(Vec::new());
         }
         let mut in_flight = in_flight.lock();
-        while let Some(Batch { number, moves }) = { self.book.lock().next_batch() } {
+        while let Some(Batch { number, mut moves }) = { self.book.lock().next_batch() } {
+            // Leaves go first, so demotions come backwards. In order, they make longer copies.
+            let demoted_to = |planned: &Move| match planned {
+                Move::Entry { to: Level::Host, host, .. } => host.iter().next(),
+                _ => None,
+            };
+            let demotions = moves.partition_point(|planned| demoted_to(planned).is_some());
+            moves[..demotions].sort_unstable_by_key(demoted_to);
             // One device's stream is in order by itself. Host frames pass between devices.
             let before = in_flight
                 .back()

@@ -230,10 +230,13 @@ impl<'a> RestoreBatch<'a> {
         layers: Option<&mut Layers>,
     ) -> Result<()> {
         let (shared, planes) = (&*self.shared, self.shared.layout.planes());
-        let mut work = Vec::new();
-        for (request, side) in self.requests.iter().zip(sides) {
+        let page_slots: Vec<_> = sides.iter().map(EngineSide::page_slots).collect();
+        let mut work = Vec::with_capacity(
+            self.requests.iter().map(|request| request.landing.entries.len()).sum(),
+        );
+        for (request, side) in self.requests.iter().zip(sides.iter().zip(&page_slots)) {
             for entry in &request.landing.entries {
-                let in_place = side.pool.is_some()
+                let in_place = side.0.pool.is_some()
                     && entry.level == Level::Device
                     && entry.checkpoint.is_none();
                 work.push((work.len(), entry, side, (!in_place).then(|| shared.locate(entry))));
@@ -242,7 +245,7 @@ impl<'a> RestoreBatch<'a> {
         // Each change of direction is another launch.
         work.sort_by_key(|(_, entry, ..)| entry.level as usize);
         let list_layer = |launch: &mut Launch<'_>, layer: Option<usize>| -> Result<()> {
-            for (slot, entry, side, located) in &work {
+            for (slot, entry, (side, parts), located) in &work {
                 // What has arrived from a lower tier goes up while the rest is read.
                 if shared.await_arrival(entry, || launch.mark().map(drop))?.is_none() {
                     continue;
@@ -250,6 +253,10 @@ impl<'a> RestoreBatch<'a> {
                 let action = located
                     .as_ref()
                     .map_or(Action::Sum, |located: &Located| Action::Restore(entry.level, located));
+                if let (Some(parts), None, None) = (parts, layer, &entry.checkpoint) {
+                    launch.page(*slot, entry.page, parts, action)?;
+                    continue;
+                }
                 let segments = shared.shape(entry.checkpoint.as_deref()).segments.iter();
                 let wanted = segments.filter(|segment| {
                     layer.is_none_or(|layer| planes[segment.plane].layer == layer)

@@ -4,7 +4,7 @@ use std::collections::{HashMap, VecDeque};
 use std::fmt;
 use std::ops::{Deref, DerefMut};
 use std::sync::{Arc, OnceLock, Weak};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use memra_core::{DeviceId, Stream};
 use memra_pinned::wait::Completions;
@@ -58,9 +58,24 @@ impl Shared {
     /// Locks the book, with the time set. What it plans is sealed when the guard goes.
     pub(crate) fn book(&self) -> BookGuard<'_> {
         let now = (self.clock)();
-        let mut book = self.book.lock();
+        let mut book = self.lock_book_promptly();
         book.now = book.now.max(now);
         BookGuard(book)
+    }
+
+    /// Spins for a while, since the book is mostly held for less time than a thread takes to wake.
+    fn lock_book_promptly(&self) -> MutexGuard<'_, Book> {
+        const SPIN: Duration = Duration::from_micros(300);
+        let mut start = None;
+        loop {
+            if let Some(book) = self.book.try_lock() {
+                return book;
+            }
+            if start.get_or_insert_with(Instant::now).elapsed() > SPIN {
+                return self.book.lock();
+            }
+            std::hint::spin_loop();
+        }
     }
 
     /// Takes over a pin that the caller has on `node`.
@@ -192,7 +207,7 @@ pub(crate) struct Hold {
 
 impl Drop for Hold {
     fn drop(&mut self) {
-        self.shared.book.lock().unpin(self.node);
+        self.shared.lock_book_promptly().unpin(self.node);
     }
 }
 

@@ -11,7 +11,7 @@ use memra_tensor::{KeepAlive, View, ViewMut};
 
 pub use geometry::Arrangement;
 pub(crate) use geometry::{Geometry, Run};
-pub(crate) use side::{Access, EngineSide};
+pub(crate) use side::{Access, EngineSide, PageSlot};
 
 use crate::{Layout, Metadata, Plane, PlaneProblem, Result};
 

@@ -244,6 +244,7 @@ impl Shared {
         if draft.fresh.is_empty() {
             return Ok(Flight::default());
         }
+        let page_slots = engine.page_slots();
         let list = |launch: &mut Launch<'_>| -> Result<()> {
             for (slot, entry) in draft.fresh.iter().enumerate() {
                 let in_place = engine.pool.is_some()
@@ -253,6 +254,10 @@ impl Shared {
                 let action = located
                     .as_ref()
                     .map_or(Action::Sum, |located| Action::Store(entry.level, located));
+                if let (Some(parts), None) = (&page_slots, &entry.checkpoint) {
+                    launch.page(slot, entry.page, parts, action)?;
+                    continue;
+                }
                 let segments = self.shape(entry.checkpoint.as_deref()).segments.iter();
                 launch.segments(slot, entry.page, segments, engine, action)?;
             }

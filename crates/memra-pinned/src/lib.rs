@@ -18,3 +18,6 @@ pub use error::{Error, Result};
 pub use extents::Extents;
 pub use headroom::Headroom;
 pub use transfer::{Copier, Direction, InFlight, Part, Piece, Transfer};
+
+// So that one dependency is enough.
+pub use {memra_core, memra_tensor};

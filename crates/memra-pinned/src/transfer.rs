@@ -60,7 +60,8 @@ impl Copier {
     }
 
     /// Like [`new`](Self::new), with `bytes` of device memory through which the copy engine
-    /// carries long uploads, leaving the multiprocessors to the model.
+    /// carries long stretches of host memory, leaving the multiprocessors to the model. One stream
+    /// has it at a time, and the others do without.
     ///
     /// Each half should outlast the model's longest kernel on the link: 256 MiB in all covers
     /// kernels of 2 ms on PCIe 5.

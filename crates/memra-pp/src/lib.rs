@@ -30,3 +30,6 @@ pub use schedule::Activity;
 pub use sender::Sender;
 pub use stage::{Entered, Stage};
 pub use stats::{Route, Stats};
+
+// So that one dependency is enough.
+pub use {memra_core, memra_pinned, memra_tensor};

@@ -20,5 +20,8 @@ pub use request::Request;
 pub use row::Row;
 pub use settings::Settings;
 
+// So that one dependency is enough.
+pub use {memra_core, memra_pinned, memra_tensor};
+
 /// A draw in flight. Poll it, wait for it, `.await` it or drop it: the work goes on.
 pub type Ticket<T> = memra_pinned::wait::Ticket<T, Error>;

@@ -36,3 +36,6 @@ pub use root::Root;
 pub use span::Span;
 pub use view::View;
 pub use view_mut::ViewMut;
+
+// So that one dependency is enough.
+pub use memra_core;

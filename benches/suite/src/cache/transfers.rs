@@ -1,7 +1,7 @@
 //! Restores and demotions, against one plain copy of as many bytes.
 
 use anyhow::{Result, ensure};
-use memra_cache::{Attention, Cache, Layout, Model, Place, Pool, Tier};
+use memra_cache::{Attention, Builder, Cache, Layout, Model, Place, Pool, Tier};
 use memra_core::{DType, Device, Stream};
 use memra_pinned::{Direction, PinnedBuf};
 use memra_tensor::Root;
@@ -45,12 +45,16 @@ impl PlainCopy {
     }
 }
 
-pub(super) fn restore_from_host(gpu: &Device, kv_heads: usize, staging: u64) -> Result<Figure> {
+pub(super) fn restore_from_host(
+    gpu: &Device,
+    kv_heads: usize,
+    staging: Option<u64>,
+) -> Result<Figure> {
     restore(Engine::dense(&llama(gpu, kv_heads)?, GIB)?, Tier::Host, staging)
 }
 
 pub(super) fn restore_from_device(gpu: &Device) -> Result<Figure> {
-    restore(Engine::dense(&llama(gpu, 8)?, GIB)?, Tier::Device, 0)
+    restore(Engine::dense(&llama(gpu, 8)?, GIB)?, Tier::Device, None)
 }
 
 /// 48 recurrent layers with 160 MB of state, and 15 attention layers with 30 KB a token.
@@ -58,11 +62,12 @@ pub(super) fn restore_hybrid(gpu: &Device) -> Result<Figure> {
     let layers =
         (0..63).map(|layer| (layer % 4 == 3).then_some(Attention::new(2, 256, DType::BF16)));
     let layout = Layout::hybrid(gpu, PAGE_TOKENS, layers, DType::F32)?;
-    restore(Engine::new(&layout, 4096, |plane| [188_416, 3 << 20][plane % 2])?, Tier::Host, 0)
+    restore(Engine::new(&layout, 4096, |plane| [188_416, 3 << 20][plane % 2])?, Tier::Host, None)
 }
 
-fn restore(mut engine: Engine, tier: Tier, staging: u64) -> Result<Figure> {
-    let (bytes, builder) = (engine.bytes(), Cache::builder(&engine.layout).staging(staging));
+fn restore(mut engine: Engine, tier: Tier, staging: Option<u64>) -> Result<Figure> {
+    let (bytes, builder) = (engine.bytes(), Cache::builder(&engine.layout));
+    let builder = staging.into_iter().fold(builder, Builder::staging);
     let budget = bytes as u64 + (1 << 20);
     let (builder, direction) = match tier {
         Tier::Device => (builder.device_budget(budget), Direction::Local),

@@ -163,6 +163,18 @@ impl Geometry {
         }
     }
 
+    /// If every page of `rows` rows is one run of bytes: the first one's address, or block 0's, the
+    /// step to the next, and whether they go by a block table.
+    pub(crate) fn paging(&self, rows: usize) -> Option<(u64, u64, bool)> {
+        let paging = match self.arrangement {
+            Arrangement::From(0) => (self.address, rows as u64 * self.row_stride, false),
+            Arrangement::Blocks if self.rows == rows => (self.address, self.block_stride, true),
+            _ => return None,
+        };
+        (self.fragments.len() == 1 && self.row_stride == self.fragment_bytes as u64)
+            .then_some(paging)
+    }
+
     /// Cuts `rows`, which the view [`holds`](Self::holds), where their spacing breaks.
     #[inline]
     pub(crate) fn runs(&self, rows: Range<usize>, table: &[u32]) -> impl Iterator<Item = Run> {

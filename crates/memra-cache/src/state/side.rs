@@ -17,7 +17,36 @@ pub(crate) struct EngineSide<'a> {
     pub(crate) pool: Option<(&'a Pool, &'a [u32])>,
 }
 
+/// Where one plane's part of every page is, if that is a single run of bytes.
+pub(crate) struct PageSlot<'a> {
+    pub(crate) shard: usize,
+    /// Its place in the page, and its size.
+    pub(crate) offset: u64,
+    pub(crate) bytes: u64,
+    base: u64,
+    step: u64,
+    table: Option<&'a [u32]>,
+}
+
+impl PageSlot<'_> {
+    #[inline]
+    pub(crate) fn address(&self, page: usize) -> u64 {
+        self.base + self.step * self.table.map_or(page as u64, |table| table[page].into())
+    }
+}
+
 impl<'a> EngineSide<'a> {
+    /// A slot for each segment of a page, if all have one, as they do in most engines.
+    pub(crate) fn page_slots(&self) -> Option<Vec<PageSlot<'a>>> {
+        let slot = |segment: &Segment| {
+            let (bound, table) = self.plane(segment.plane)?;
+            let (base, step, in_blocks) = bound.geometry.paging(segment.rows.len())?;
+            let (shard, offset, bytes) = (segment.shard, segment.offset, segment.bytes());
+            Some(PageSlot { shard, offset, bytes, base, step, table: in_blocks.then_some(table) })
+        };
+        self.layout.page().segments.iter().map(slot).collect()
+    }
+
     /// A plane's memory, and the block table that goes with it.
     #[inline]
     pub(crate) fn plane(&self, plane: usize) -> Option<(&'a Bound, &'a [u32])> {

@@ -108,6 +108,19 @@ on_every_backend! {
         assert_idle(&cache);
     }
 
+    fn entries_cross_through_staging_both_ways_from_several_streams(rig) {
+        let layout = Layout::new(16, ["k", "v"].map(|name| Plane::rows(name, rig.device(), DType::U8, 10 << 10))).unwrap();
+        for device_pages in [0, 5] {
+            let (cache, scope) = open(sized(&layout, device_pages, 16).staging(2 << 20));
+            let mut engines = [(); 3].map(|()| Engine::new(&layout));
+            engines.iter_mut().zip(1..).for_each(|(engine, name)| _ = engine.store(&cache, &scope, &text(name, 80)));
+            for (engine, name) in [(0, 2), (1, 3), (2, 1), (1, 2), (0, 3)] {
+                assert_eq!(engines[engine].hit(&cache, &scope, &text(name, 80)), 80);
+            }
+            assert_idle(&cache);
+        }
+    }
+
     fn reclaim_frees_about_what_was_asked_and_keeps_the_rest(rig) {
         let layout = dense(rig.device());
         let ((cache, scope), mut engine) = (open(sized(&layout, 500, 0).eviction(Eviction::Lru)), Engine::new(&layout));

@@ -75,13 +75,17 @@ impl Copier {
     ) -> Result<(InFlight, Completion), Error> {
         let pages = parts.iter().map(|part| part.page.saturating_add(1)).max().unwrap_or(0);
         let mut transfer = self.begin(stream, pages)?;
-        if parts.windows(2).any(|pair| pair[0].from.root_id() != pair[1].from.root_id()) {
+        let host_root = |part: &Part<'_>| match direction {
+            Direction::Upload => part.from.root_id(),
+            _ => part.to.as_view().root_id(),
+        };
+        if parts.windows(2).any(|pair| host_root(&pair[0]) != host_root(&pair[1])) {
             transfer.without_staging();
         }
         for Part { from, to, page, position } in parts {
             let piece = Piece::new(*page, *position, from.address(), from.byte_len());
             // SAFETY: the borrows keep the writes apart from everything else until `copy` has
-            // fenced the roots, and sources in several roots are not staged.
+            // fenced the roots, and host memory in several roots is not staged.
             unsafe { transfer.push(direction, piece.to(to.address()))? };
         }
         Ok((transfer.finish()?, self.0.completions.after(stream)?))

@@ -1,4 +1,8 @@
+use std::ops::Range;
+
 use bytemuck::{Pod, Zeroable};
+
+use super::Direction;
 
 /// One warp moves a piece, so longer ones are cut to spread them over the card.
 const MOST_BYTES: usize = 32 << 10;
@@ -116,8 +120,12 @@ impl Entry {
         u64::from(self.run) * u64::from(self.rows)
     }
 
-    /// The address just past the last source byte.
-    pub(super) fn source_end(&self) -> u64 {
-        self.from + u64::from(self.rows - 1) * u64::from(self.from_stride) + u64::from(self.run)
+    /// From its first byte in host memory to its last, and how far apart its rows are there.
+    pub(super) fn on_host(&self, direction: Direction) -> (Range<u64>, u64) {
+        let (start, stride) = match direction {
+            Direction::Upload => (self.from, u64::from(self.from_stride)),
+            _ => (self.to, u64::from(self.to_stride)),
+        };
+        (start..start + u64::from(self.rows - 1) * stride + u64::from(self.run), stride)
     }
 }

@@ -2,9 +2,11 @@
 
 use bytemuck::{Pod, Zeroable};
 use memra_core::{Event, Stream};
+use parking_lot::Mutex;
 
 use super::piece::Entry;
 use super::scratch::Scratch;
+use super::staging::{Batch, Staging};
 use super::{Copier, Direction, Piece, twin};
 use crate::{Checksum, Error};
 
@@ -27,8 +29,10 @@ pub struct Transfer<'a> {
     list: *mut [Entry],
     listed: usize,
     lists_used: usize,
-    /// The point in the stream after which the sources may be read, for the copy engine.
-    sources_ready: Option<Event>,
+    /// Whether the copy engine has been made to wait for the work that writes the sources.
+    sources_awaited: bool,
+    /// When the copy engine will have delivered the downloads so far.
+    landed: Option<Event>,
     may_stage: bool,
 }
 
@@ -47,7 +51,6 @@ impl<'a> Transfer<'a> {
         stream: &'a Stream,
         pages: usize,
     ) -> Result<Self, Error> {
-        let sources_ready = copier.0.staging.is_some().then(|| stream.record()).transpose()?;
         let scratch = Some(copier.0.shelf.take(copier.device(), pages)?);
         let list = std::ptr::slice_from_raw_parts_mut(std::ptr::dangling_mut(), 0);
         let direction = Direction::Local;
@@ -60,7 +63,8 @@ impl<'a> Transfer<'a> {
             list,
             listed: 0,
             lists_used: 0,
-            sources_ready,
+            sources_awaited: false,
+            landed: None,
             may_stage: true,
         };
         let (scratch, bytes) = (transfer.scratch(), pages * size_of::<Checksum>());
@@ -82,8 +86,8 @@ impl<'a> Transfer<'a> {
     /// # Safety
     ///
     /// Its memory must be addressable by the device, and stay valid and free of races until the
-    /// transfer has run. No piece may write what another reads or writes. All the sources of
-    /// [`Direction::Upload`] must lie in one allocation.
+    /// transfer has run. No piece may write what another reads or writes. If the copier has
+    /// [staging](Copier::with_staging), all the host memory of each direction must lie in one allocation.
     #[inline]
     pub unsafe fn push(&mut self, direction: Direction, piece: Piece) -> Result<(), Error> {
         // A long list is made here a piece at a time, while the device waits for it.
@@ -101,8 +105,8 @@ impl<'a> Transfer<'a> {
             return Err(Error::NoSuchPage { page: piece.page, pages: self.pages });
         }
         if direction != self.direction {
-            self.launch()?;
-            self.direction = direction;
+            self.complete()?;
+            (self.direction, self.sources_awaited) = (direction, false);
         }
         piece.cut(|entry| self.append(entry))
     }
@@ -120,13 +124,13 @@ impl<'a> Transfer<'a> {
 
     /// Launches the pieces so far, and marks the point at which they will have arrived.
     pub fn mark(&mut self) -> Result<Event, Error> {
-        self.launch()?;
+        self.complete()?;
         Ok(self.stream.record()?)
     }
 
     /// Launches the remaining pieces, and then the return of the sums.
     pub fn finish(mut self) -> Result<InFlight, Error> {
-        self.launch()?;
+        self.complete()?;
         let (stream, pages) = (self.stream, self.pages);
         let scratch = self.scratch();
         if let Some(sums) = scratch.device_sums.as_ref().filter(|_| pages > 0) {
@@ -144,7 +148,7 @@ impl<'a> Transfer<'a> {
         Ok(InFlight { copier: self.copier.clone(), scratch: self.scratch.take(), event, pages })
     }
 
-    /// Allows the sources of uploads to lie in several allocations.
+    /// Allows the host memory to lie in several allocations.
     pub(super) fn without_staging(&mut self) {
         self.may_stage = false;
     }
@@ -171,35 +175,55 @@ impl<'a> Transfer<'a> {
                 std::ptr::slice_from_raw_parts_mut(first.add(listed), self.list.len() - listed);
             std::slice::from_raw_parts_mut(first, listed)
         };
-        let (copier, stream) = (self.copier, self.stream);
-        let staging = copier
-            .0
-            .staging
-            .as_ref()
-            .filter(|_| self.may_stage && self.direction == Direction::Upload);
-        // While another thread is using the staging buffer, the kernel reads the host itself.
-        let Some(mut staging) = staging.and_then(|staging| staging.try_lock()) else {
-            return self.run(entries, self.direction);
+        let copier = self.copier;
+        let crosses = self.may_stage && self.direction != Direction::Local && listed > 0;
+        let staging = copier.0.staging.as_ref().filter(|_| crosses).and_then(Mutex::try_lock);
+        // While another stream is using the staging buffer, the kernel crosses the link itself.
+        let Some(mut staging) = staging.filter(|staging| staging.is_free_for(self.stream)) else {
+            return Ok(self.run(entries, self.direction)?);
         };
-        if let Some(ready) = self.sources_ready.take() {
-            staging.stream.wait(&ready)?;
-        }
         while !entries.is_empty() {
-            // SAFETY: `push`'s caller vouches for the sources.
-            let batch = unsafe { staging.fill(entries, stream)? };
+            let batch = staging.plan(entries, self.direction);
             let (now, later) = entries.split_at_mut(batch.entries);
-            let launched =
-                self.run(now, if batch.all_staged { Direction::Local } else { Direction::Upload });
-            launched.and_then(|()| Ok(staging.launched(stream)?)).inspect_err(|_| {
+            self.run_staged(&mut staging, &batch, now).inspect_err(|_| {
                 // Without its event, the half must be idle before another transfer gets it.
-                let _ = stream.synchronize();
+                let _ = [self.stream, &staging.stream].map(Stream::synchronize);
             })?;
             entries = later;
         }
         Ok(())
     }
 
-    fn run(&mut self, entries: &[Entry], direction: Direction) -> Result<(), Error> {
+    fn run_staged(
+        &mut self,
+        staging: &mut Staging,
+        batch: &Batch,
+        entries: &[Entry],
+    ) -> memra_core::Result<()> {
+        let (stream, direction) = (self.stream, self.direction);
+        let kernel = if batch.all_staged { Direction::Local } else { direction };
+        if !batch.any_staged {
+            return self.run(entries, kernel);
+        }
+        if direction == Direction::Download {
+            // SAFETY: `push`'s caller vouches for the destinations.
+            self.landed = Some(unsafe { staging.download(stream, || self.run(entries, kernel))? });
+            return Ok(());
+        }
+        if !std::mem::replace(&mut self.sources_awaited, true) {
+            staging.stream.wait(&stream.record()?)?;
+        }
+        // SAFETY: `push`'s caller vouches for the sources, and the staging stream has been ordered.
+        unsafe { staging.upload(stream, || self.run(entries, kernel)) }
+    }
+
+    /// Launches the pieces so far, and holds the stream back until they have arrived.
+    fn complete(&mut self) -> Result<(), Error> {
+        self.launch()?;
+        Ok(self.landed.take().iter().try_for_each(|landed| self.stream.wait(landed))?)
+    }
+
+    fn run(&mut self, entries: &[Entry], direction: Direction) -> memra_core::Result<()> {
         if entries.is_empty() {
             return Ok(());
         }
@@ -210,7 +234,7 @@ impl<'a> Transfer<'a> {
         let arguments =
             Arguments { entries: entries.as_ptr() as u64, sums, count: entries.len() as u64 };
         // SAFETY: `push`'s caller vouches for the pieces, and the scratch is kept until they ran.
-        let queued = unsafe {
+        unsafe {
             match &copier.0.kernel {
                 Some(kernel) => stream.launch(kernel, direction.shape(entries.len()), &arguments),
                 None => stream.run_on_host(move |link| {
@@ -221,8 +245,7 @@ impl<'a> Transfer<'a> {
                     twin::run(entries, arguments.sums as *mut Checksum, direction, link);
                 }),
             }
-        };
-        Ok(queued?)
+        }
     }
 }
 

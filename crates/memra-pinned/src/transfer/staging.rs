@@ -1,17 +1,19 @@
-//! Uploading through the copy engine, which needs no multiprocessors.
+//! Crossing the link on the copy engine, which needs no multiprocessors and is a little faster.
 //!
-//! A kernel that reads host memory holds its multiprocessors for as long as the link takes, and a
-//! matrix product that was tiled for the whole card waits for them. Instead, long stretches of the
-//! source are copied into one half of a device buffer while a brief kernel scatters the other.
+//! A kernel that reads or writes host memory holds its multiprocessors for as long as the link takes,
+//! and a matrix product that was tiled for the whole card waits for them. Instead, long stretches of
+//! host memory are copied to or from one half of a device buffer while a brief kernel scatters or
+//! gathers the other.
 
 use std::ops::Range;
 
-use memra_core::{Device, DeviceMemory, Event, Result, Stream};
+use memra_core::{Device, DeviceMemory, Event, Result, Stream, StreamId};
 
+use super::Direction;
 use super::piece::Entry;
 
 /// A copy call costs about as much as this many bytes on the link. Shorter stretches are left for
-/// the kernel to read.
+/// the kernel.
 const SHORTEST_STRETCH: u64 = 256 << 10;
 const ALIGNMENT: u64 = 256;
 
@@ -19,14 +21,19 @@ const ALIGNMENT: u64 = 256;
 pub(super) struct Staging {
     pub(super) stream: Stream,
     memory: DeviceMemory,
-    /// For each half, when the kernel that reads it will have run.
-    scattered: [Option<Event>; 2],
+    /// For each half, when whatever reads it will have run.
+    read: [Option<Event>; 2],
     half: usize,
+    /// The stream whose work those events follow.
+    user: Option<StreamId>,
+    /// The stretches of the last [`plan`](Self::plan): where each is in the buffer, and on the host.
+    stretches: Vec<(u64, Range<u64>)>,
 }
 
 /// The first entries of a list, pointed at the staging buffer where that pays.
 pub(super) struct Batch {
     pub(super) entries: usize,
+    pub(super) any_staged: bool,
     pub(super) all_staged: bool,
 }
 
@@ -35,69 +42,119 @@ impl Staging {
         Ok(Self {
             stream: device.stream()?,
             memory: device.alloc(bytes)?,
-            scattered: [None, None],
+            read: [None, None],
             half: 0,
+            user: None,
+            stretches: Vec::new(),
         })
     }
 
-    /// Queues copies for as many of `entries` as fit in a half, and makes `stream` wait for them.
-    /// The caller launches the kernel and then calls [`launched`](Self::launched).
-    ///
-    /// # Safety
-    ///
-    /// The sources must lie in one allocation that outlives the copies.
-    pub(super) unsafe fn fill(&mut self, entries: &mut [Entry], stream: &Stream) -> Result<Batch> {
+    /// Whether using it now would hold `stream` back behind no other stream's work.
+    pub(super) fn is_free_for(&self, stream: &Stream) -> bool {
+        self.user == Some(stream.id())
+            || self.read.iter().flatten().all(|read| read.is_complete() == Ok(true))
+    }
+
+    /// Gives places in the next half to as many of `entries` as fit.
+    pub(super) fn plan(&mut self, entries: &mut [Entry], direction: Direction) -> Batch {
         let half_bytes = self.memory.len() as u64 / 2 / ALIGNMENT * ALIGNMENT;
         let base = self.memory.address() + self.half as u64 * half_bytes;
-        if let Some(scattered) = &self.scattered[self.half] {
-            self.stream.wait(scattered)?;
-        }
-        let mut batch = Batch { entries: 0, all_staged: true };
+        let mut batch = Batch { entries: 0, any_staged: false, all_staged: true };
         let mut used = 0;
+        self.stretches.clear();
         while batch.entries < entries.len()
-            && (used == 0 || half_bytes - used >= 2 * SHORTEST_STRETCH)
+            && (used == 0 || half_bytes.saturating_sub(used) >= 2 * SHORTEST_STRETCH)
         {
             let rest = &mut entries[batch.entries..];
-            // Keeping the source's alignment keeps the kernel's loads wide.
-            let start = used + rest[0].from % ALIGNMENT;
+            // Keeping the host's alignment keeps the kernel's accesses wide.
+            let start = used + rest[0].on_host(direction).0.start % ALIGNMENT;
             let room = half_bytes.saturating_sub(start);
-            let (count, source) = stretch(rest, room);
-            let (members, bytes) = (&mut rest[..count], source.end - source.start);
+            let (count, host) = stretch(rest, direction, room);
+            let (members, bytes) = (&mut rest[..count], host.end - host.start);
             let wanted: u64 = members.iter().map(Entry::bytes).sum();
             batch.entries += count;
-            if !(SHORTEST_STRETCH..=room).contains(&bytes) || wanted < bytes / 2 {
+            // An upload may carry the gaps between its pieces. A download would overwrite them.
+            let dense = match direction {
+                Direction::Upload => wanted >= bytes / 2,
+                _ => wanted == bytes && host.start != 0,
+            };
+            if !dense || !(SHORTEST_STRETCH..=room).contains(&bytes) {
                 batch.all_staged = false;
                 continue;
             }
-            // SAFETY: the stretch is within the caller's allocation, and fits in this half.
-            unsafe { self.stream.copy(base + start, source.start, bytes as usize)? };
-            members
-                .iter_mut()
-                .for_each(|entry| entry.from = base + start + (entry.from - source.start));
-            used = (start + bytes).next_multiple_of(ALIGNMENT);
+            for entry in members {
+                let address =
+                    if direction == Direction::Upload { &mut entry.from } else { &mut entry.to };
+                *address = base + start + (*address - host.start);
+            }
+            self.stretches.push((base + start, host));
+            (used, batch.any_staged) = ((start + bytes).next_multiple_of(ALIGNMENT), true);
         }
-        stream.wait(&self.stream.record()?)?;
-        Ok(batch)
+        batch
     }
 
-    pub(super) fn launched(&mut self, stream: &Stream) -> Result<()> {
-        self.scattered[self.half] = Some(stream.record()?);
-        self.half ^= 1;
+    /// Queues the planned copies, and after them `scatter` on `stream`.
+    ///
+    /// # Safety
+    ///
+    /// The sources must lie in one allocation, be written by now or by what the staging stream has
+    /// been made to wait for, and outlive the copies.
+    pub(super) unsafe fn upload(
+        &mut self,
+        stream: &Stream,
+        scatter: impl FnOnce() -> Result<()>,
+    ) -> Result<()> {
+        self.read[self.half].iter().try_for_each(|read| self.stream.wait(read))?;
+        for (staged, host) in &self.stretches {
+            // SAFETY: the stretch is within the caller's allocation, and fits in this half.
+            unsafe { self.stream.copy(*staged, host.start, (host.end - host.start) as usize)? };
+        }
+        stream.wait(&self.stream.record()?)?;
+        scatter()?;
+        self.turn(stream, stream.record()?);
         Ok(())
+    }
+
+    /// Queues `gather` on `stream`, and after it the planned copies. Returns when they will have run.
+    ///
+    /// # Safety
+    ///
+    /// The destinations must lie in one allocation that outlives the copies.
+    pub(super) unsafe fn download(
+        &mut self,
+        stream: &Stream,
+        gather: impl FnOnce() -> Result<()>,
+    ) -> Result<Event> {
+        self.read[self.half].iter().try_for_each(|read| stream.wait(read))?;
+        gather()?;
+        self.stream.wait(&stream.record()?)?;
+        for (staged, host) in &self.stretches {
+            // SAFETY: as for an upload, and the pieces cover the whole stretch.
+            unsafe { self.stream.copy(host.start, *staged, (host.end - host.start) as usize)? };
+        }
+        let landed = self.stream.record()?;
+        self.turn(stream, landed.clone());
+        Ok(landed)
+    }
+
+    fn turn(&mut self, user: &Stream, read: Event) {
+        (self.read[self.half], self.user) = (Some(read), Some(user.id()));
+        self.half ^= 1;
     }
 }
 
-/// How many of the first entries, at least one, read one stretch of at most `room` bytes.
-fn stretch(entries: &[Entry], room: u64) -> (usize, Range<u64>) {
-    let mut source = entries[0].from..entries[0].source_end();
+/// How many of the first entries, at least one, lie in one stretch of at most `room` host bytes.
+fn stretch(entries: &[Entry], direction: Direction, room: u64) -> (usize, Range<u64>) {
+    let (mut host, _) = entries[0].on_host(direction);
     let joins = entries[1..].iter().take_while(|entry| {
-        let end = source.end.max(entry.source_end());
-        let near = (source.start..=source.end + u64::from(entry.from_stride)).contains(&entry.from);
-        let joins = near && end - source.start <= room;
+        let (next, stride) = entry.on_host(direction);
+        let end = host.end.max(next.end);
+        let joins =
+            (host.start..=host.end + stride).contains(&next.start) && end - host.start <= room;
         if joins {
-            source.end = end;
+            host.end = end;
         }
         joins
     });
-    (1 + joins.count(), source)
+    (1 + joins.count(), host)
 }

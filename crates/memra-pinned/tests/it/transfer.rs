@@ -1,3 +1,6 @@
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
+
 use memra_core::testing::{Fault, Rig, on_every_backend};
 use memra_core::{DType, Device, Stream};
 use memra_pinned::{Checksum, Copier, Direction, Error, Part, Piece, PinnedBuf};
@@ -78,13 +81,38 @@ on_every_backend! {
         }
     }
 
-    fn staged_uploads_arrive_whatever_the_buffers_size(rig) {
+    fn staged_transfers_arrive_whatever_the_buffers_size(rig) {
         for staging in [1, 600 << 10, (1 << 20) + 77, 16 << 20] {
             let copier = Copier::with_staging(rig.device(), staging).unwrap();
             for (unit, longest_run) in [(16, 400_000), (16, 2000), (1, 400_000)] {
                 move_random_pieces(&copier, Direction::Upload, unit, longest_run);
+                move_random_pieces(&copier, Direction::Download, unit, longest_run);
             }
         }
+    }
+
+    fn interleaved_rows_go_down_and_up_again_through_staging(rig) {
+        const ROWS: u64 = 6000;
+        let (copier, stream) = (Copier::with_staging(rig.device(), 2 << 20).unwrap(), rig.device().stream().unwrap());
+        let (bytes, longest) = (random_bytes(1, ROWS as usize * 512), Arc::new(AtomicUsize::new(0)));
+        let from = memory(&stream, false, &bytes);
+        let [host, back] = [true, false].map(|pinned| memory(&stream, pinned, &vec![0; bytes.len()]));
+        if let Some(simulator) = rig.simulator() {
+            let longest = longest.clone();
+            simulator.corrupt_copies(move |copy| (longest.fetch_max(copy.bytes, Ordering::Relaxed), None).1);
+        }
+        let mut transfer = copier.begin(&stream, 2).unwrap();
+        for (page, direction, from, to) in [(0, Direction::Download, &from, &host), (1, Direction::Upload, &host, &back)] {
+            for at in (0..ROWS).step_by(16).flat_map(|row| [row * 512, row * 512 + 256]) {
+                let piece = Piece::new(page, at, address(from) + at, 256).to(address(to) + at);
+                unsafe { transfer.push(direction, piece.repeated(16, 512, 512, 512)).unwrap() };
+            }
+            transfer.mark().unwrap().synchronize().unwrap();
+            assert!(rig.simulator().is_none() || longest.swap(0, Ordering::Relaxed) == 1 << 20, "{direction:?}");
+            assert!(contents(to, &rig.device().stream().unwrap()) == bytes, "{direction:?}");
+            longest.store(0, Ordering::Relaxed);
+        }
+        assert_eq!(transfer.finish().unwrap().checksums().unwrap(), [Checksum::of(&bytes, 0); 2]);
     }
 
     fn a_forgotten_ticket_still_fences_its_roots(rig) {
