@@ -108,7 +108,7 @@ impl Builder {
     /// entries to and from the host tier. With 256 MiB they barely slow the model's kernels. See
     /// [`Copier::with_staging`].
     ///
-    /// On CUDA the default is a sixteenth of the host budget, and at most 256 MiB.
+    /// On CUDA the default is a quarter of the host budget, and at most 256 MiB.
     pub fn staging(self, bytes: u64) -> Self {
         Self { staging: Some(bytes), ..self }
     }
@@ -180,7 +180,7 @@ impl Builder {
         let watcher = Watcher::new();
         let shard = |device: &Device| -> Result<Shard> {
             let default =
-                if device.is_cuda() { (self.host_budget / 16).min(MOST_STAGING) } else { 0 };
+                if device.is_cuda() { (self.host_budget / 4).min(MOST_STAGING) } else { 0 };
             let copier = Copier::with_staging(device, self.staging.unwrap_or(default) as usize)?;
             Ok(Shard { copier, completions: Completions::new(device)?.with_watcher(&watcher) })
         };

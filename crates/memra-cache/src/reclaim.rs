@@ -45,10 +45,14 @@ impl Cache {
                 .into_iter()
                 .map(|place| (frames[place].len(), std::mem::take(&mut roots[held[place]])))
                 .collect();
-            if let Err(error) = self.shared.finish_moves(last_batch) {
-                // Moves that are still planned may read these.
-                std::mem::forget(retired);
-                return Err(error);
+            // A batch that cannot be queued is given up, and its entries will fail their checks.
+            // The rest may read these slabs, so they must run before the memory goes.
+            while let Err(error) = self.shared.finish_moves(last_batch) {
+                if self.shared.check_alive().is_err() {
+                    std::mem::forget(retired);
+                    return Err(error);
+                }
+                tracing::warn!(%error, "entries could not be moved out of the way");
             }
             freed += slabs.least_bytes(retired.iter().map(|(frames, _)| frames).sum());
         }

@@ -163,6 +163,10 @@ impl StreamId {
 
 impl Drop for Inner {
     fn drop(&mut self) {
+        #[cfg(feature = "testing")]
+        if let (Backend::Simulated(simulator), None) = (self.device.backend(), &self.keeper) {
+            simulator.close(self.id);
+        }
         if let (Backend::Cuda(context), None) = (self.device.backend(), &self.keeper) {
             // SAFETY: the stream is ours. The driver lets its queued work finish first.
             let _ = context.beside_capture(|| unsafe { call!(cuStreamDestroy_v2(self.raw.0)) });

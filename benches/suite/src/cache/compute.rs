@@ -22,9 +22,10 @@ pub(super) fn beside_restore(bench: &Bench, gpu: &Device) -> Result<Figure> {
     let _bound = gpu.bind()?;
     let (products, plain) = (Products::new(gpu)?, PlainCopy::new(gpu, GIB, Direction::Upload)?);
     let mut engine = Engine::dense(&llama(gpu, 8)?, GIB)?;
-    let mut measure = |staging: u64, name: &str| -> Result<Figure> {
-        let (cache, scope) = engine
-            .cached(Cache::builder(&engine.layout).host_budget(GIB as u64).staging(staging))?;
+    let mut measure = |staging: Option<u64>, name: &str| -> Result<Figure> {
+        let builder = Cache::builder(&engine.layout).host_budget(GIB as u64);
+        let (cache, scope) =
+            engine.cached(staging.into_iter().fold(builder, memra_cache::Builder::staging))?;
         let (mut restores, mut copies) = (Vec::new(), Vec::new());
         let beside = || {
             let running = AtomicBool::new(true);
@@ -53,8 +54,11 @@ pub(super) fn beside_restore(bench: &Bench, gpu: &Device) -> Result<Figure> {
         let teraflops = |seconds: f64| (2 * SIDE * SIDE * SIDE * PRODUCTS) as f64 / seconds / 1e12;
         Ok(Figure::rate(teraflops(ours), teraflops(baseline), "TFLOP/s"))
     };
-    bench.report("compute-beside-restore/unstaged", measure(0, "compute-beside-restore/unstaged")?);
-    measure(256 << 20, "compute-beside-restore")
+    bench.report(
+        "compute-beside-restore/unstaged",
+        measure(Some(0), "compute-beside-restore/unstaged")?,
+    );
+    measure(None, "compute-beside-restore")
 }
 
 /// `cublasGemmEx`, from `cublas_api.h`.

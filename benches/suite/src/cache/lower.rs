@@ -1,9 +1,9 @@
 //! The disk and remote tiers. The engine is on the GPU if there is one, and files are under `TMPDIR`.
 
 use std::fs::File;
-use std::io::{Read, Write};
+use std::io::{self, Read, Write};
 use std::net::TcpListener;
-use std::os::unix::fs::OpenOptionsExt;
+use std::os::unix::fs::{DirEntryExt, OpenOptionsExt};
 use std::path::Path;
 use std::process::{Child, Command, Stdio};
 use std::time::Duration;
@@ -12,6 +12,7 @@ use anyhow::{Context, Result, ensure};
 use memra_cache::{Cache, Layout, Model, Plane, RedisStore, Tier};
 use memra_core::{DType, Device};
 use memra_pinned::PinnedBuf;
+use rustix::fs::Advice;
 use tempfile::{TempDir, tempdir};
 
 use super::engine::{Engine, GIB, PAGE_TOKENS, llama};
@@ -75,10 +76,18 @@ pub(super) fn spill_disk() -> Result<Figure> {
 
 /// Drops a flushed store's records from the page cache.
 fn uncache(folder: &TempDir) -> Result<()> {
-    for record in folder.path().join("records").read_dir()? {
-        rustix::fs::fadvise(File::open(record?.path())?, 0, None, rustix::fs::Advice::DontNeed)?;
-    }
-    Ok(())
+    each_record(folder, |path| {
+        Ok(rustix::fs::fadvise(File::open(path)?, 0, None, Advice::DontNeed)?)
+    })
+}
+
+/// In the order of their inodes, which is many times quicker than the folder's own.
+fn each_record(folder: &TempDir, act: impl Fn(&Path) -> io::Result<()>) -> Result<()> {
+    let entries = folder.path().join("records").read_dir()?;
+    let records = entries.map(|entry| entry.map(|entry| (entry.ino(), entry.path())));
+    let mut records = records.collect::<io::Result<Vec<_>>>()?;
+    records.sort_unstable();
+    Ok(records.iter().try_for_each(|(_, path)| act(path))?)
 }
 
 pub(super) fn restore_disk() -> Result<Figure> {
@@ -170,5 +179,7 @@ pub(super) fn reopen_growth() -> Result<Figure> {
         Ok(median(times.collect::<Result<_>>()?) / pages as f64 * 1e6)
     };
     let baseline = microseconds_a_page(0..200)?;
-    Ok(Figure::cost(microseconds_a_page(200..2000)?, baseline, "us"))
+    let ours = microseconds_a_page(200..2000)?;
+    each_record(&folder, |path| std::fs::remove_file(path))?;
+    Ok(Figure::cost(ours, baseline, "us"))
 }

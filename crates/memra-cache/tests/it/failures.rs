@@ -109,6 +109,17 @@ fn whichever_call_fails_nothing_leaks_and_nothing_wrong_is_served() {
 }
 
 #[test]
+fn a_reclaim_frees_its_memory_even_if_the_entries_cannot_be_moved() {
+    let rig = Rig::simulated(0);
+    let layout = dense(rig.device());
+    let ((cache, scope), mut engine) = (open(sized(&layout, 4, 4)), Engine::new(&layout));
+    engine.store(&cache, &scope, &text(1, 16));
+    rig.simulator().unwrap().fail_call(0);
+    assert_eq!(cache.reclaim(u64::MAX).unwrap(), 4 * layout.page_bytes());
+    assert_eq!(engine.hit(&cache, &scope, &text(1, 16)), 0);
+}
+
+#[test]
 fn a_lost_device_ends_every_wait_with_an_error_and_keeps_the_memory() {
     let rig = Rig::simulated(0);
     let (layout, arena) =

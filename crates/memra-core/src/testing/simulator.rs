@@ -28,6 +28,8 @@ struct State {
     interleave: bool,
     queues: Vec<Queue>,
     queue_of: HashMap<StreamId, usize>,
+    /// Queues whose streams have gone. Each is used again once its work has run.
+    closed: Vec<usize>,
     faults: Faults,
     calls: u64,
     failing_call: Option<u64>,
@@ -63,6 +65,7 @@ impl Simulator {
             interleave: seed % 2 == 1,
             queues: Vec::new(),
             queue_of: HashMap::new(),
+            closed: Vec::new(),
             faults: Faults::new(seed),
             calls: 0,
             failing_call: None,
@@ -161,6 +164,10 @@ impl Simulator {
         Ok(())
     }
 
+    pub(crate) fn close(&self, stream: StreamId) {
+        self.with(|state| state.closed.extend(state.queue_of.remove(&stream)));
+    }
+
     pub(crate) fn mark(&self, stream: StreamId) -> Mark {
         self.with(|state| {
             let queue = state.queue(stream);
@@ -210,6 +217,12 @@ impl State {
     fn queue(&mut self, stream: StreamId) -> usize {
         *self.queue_of.entry(stream).or_insert_with(|| {
             let device = stream.device();
+            let is_spare = |&queue: &usize| {
+                self.queues[queue].device == device && self.queues[queue].steps.is_empty()
+            };
+            if let Some(spare) = self.closed.iter().position(is_spare) {
+                return self.closed.swap_remove(spare);
+            }
             self.queues.push(Queue { device, steps: VecDeque::new(), finished: 0 });
             self.queues.len() - 1
         })
