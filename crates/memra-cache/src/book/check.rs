@@ -31,6 +31,9 @@ impl Book {
             }
         }
         assert!(pinned_children.iter().all(|(&id, &count)| self.index[id].pins >= count));
+        self.index.check();
+        let trees = nodes().filter(|(_, node)| node.role == Role::Root).count();
+        assert_eq!(self.tenants.accounts().map(|account| account.trees).sum::<usize>(), trees);
 
         let loose = Level::BOTH.map(|level| {
             let (tier, at) = (&self.tiers[level as usize], level as usize);

@@ -194,6 +194,21 @@ impl Index {
         self.free.push(id);
     }
 
+    /// Panics unless the hash table and the counts of tails describe just the live nodes.
+    #[cfg(feature = "testing")]
+    pub(super) fn check(&self) {
+        let (mut hashed, mut tails) = (0, BTreeMap::new());
+        for node in self.ids().map(|id| &self[id]).filter(|node| node.is_live()) {
+            hashed += usize::from(node.hashed);
+            if let (Role::Checkpoint, Some(parent), Some(extra)) =
+                (node.role, node.parent, &node.extra)
+            {
+                *tails.entry((parent, extra.tail_len)).or_default() += 1;
+            }
+        }
+        assert_eq!((self.by_fingerprint.len(), &self.tails), (hashed, &tails));
+    }
+
     fn fingerprint(&self, parent: u64, key: &Key<'_>) -> u64 {
         self.hasher.hash_one((parent, key.role, key.tail_len, key.binding, key.tokens))
     }

@@ -19,7 +19,7 @@ pub(crate) struct Tenants {
 pub(crate) struct Account {
     pub(crate) name: String,
     pub(super) share: f64,
-    trees: usize,
+    pub(super) trees: usize,
     /// By level.
     pub(crate) bytes: [u64; 2],
     pub(super) evictable_bytes: [u64; 2],

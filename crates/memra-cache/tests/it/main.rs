@@ -10,6 +10,8 @@ mod disk;
 mod engine;
 mod failures;
 mod handoff;
+mod hints;
+mod index;
 mod model;
 mod observability;
 mod ordering;
