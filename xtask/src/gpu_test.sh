@@ -26,6 +26,17 @@ fi
 # Tests that start one of the project's binaries find it here.
 export MEMRA_BIN_DIR=$here
 
+# Where the tests look for NCCL: on the library path, then in its Python package.
+has_nccl() {
+  local folder folders
+  IFS=: read -ra folders <<<"${LD_LIBRARY_PATH-}"
+  folders+=("$(python3 -c 'import nvidia.nccl as n; print(list(n.__path__)[0] + "/lib")' 2>/dev/null)")
+  for folder in "${folders[@]}"; do
+    [ -e "$folder/libnccl.so.2" ] && return
+  done
+  PATH=$PATH:/sbin ldconfig -p | grep -q 'libnccl\.so\.2 '
+}
+
 ran=0 failed=() not_run=()
 for suite in "${suites[@]}"; do
   runnable=()
@@ -36,6 +47,8 @@ for suite in "${suites[@]}"; do
       not_run+=("$name (needs two cards)")
     elif [[ $name == *torch* ]] && ! python3 -c 'import torch' 2>/dev/null; then
       not_run+=("$name (needs PyTorch)")
+    elif [[ $name == *nccl* ]] && ! has_nccl; then
+      not_run+=("$name (needs NCCL)")
     else
       runnable+=("$name")
     fi
