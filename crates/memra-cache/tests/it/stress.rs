@@ -1,4 +1,4 @@
-use memra_cache::Cache;
+use memra_cache::{Cache, Error};
 use memra_core::testing::on_every_backend;
 
 use crate::engine::{Engine, and_next, assert_idle, dense, hybrid, open, sized, text};
@@ -28,7 +28,9 @@ on_every_backend! {
                         2..6 => drop(cache.lookup(&scope, &and_next(&tokens)).unwrap().restore(&engine.state(), &stream).unwrap()),
                         6..12 => {
                             engine.compute(&tokens);
-                            drop(cache.store(&scope, &tokens, &engine.state(), &stream).unwrap());
+                            // A purge may have cut short a restore whose result this thread never read.
+                            let stored = cache.store(&scope, &tokens, &engine.state(), &stream).map(drop);
+                            assert!(matches!(stored, Ok(()) | Err(Error::Unverified)), "{stored:?}");
                         }
                         _ => _ = (engine.hit(&cache, &scope, &tokens), engine.store(&cache, &scope, &tokens)),
                     }
