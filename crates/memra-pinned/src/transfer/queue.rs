@@ -87,7 +87,8 @@ impl<'a> Transfer<'a> {
     ///
     /// Its memory must be addressable by the device, and stay valid and free of races until the
     /// transfer has run. No piece may write what another reads or writes. If the copier has
-    /// [staging](Copier::with_staging), all the host memory of each direction must lie in one allocation.
+    /// [staging](Copier::with_staging), all the host memory of each direction must lie in one allocation,
+    /// and whatever writes an upload's source must have run, or been queued, before the transfer began.
     #[inline]
     pub unsafe fn push(&mut self, direction: Direction, piece: Piece) -> Result<(), Error> {
         // A long list is made here a piece at a time, while the device waits for it.
@@ -220,7 +221,9 @@ impl<'a> Transfer<'a> {
     /// Launches the pieces so far, and holds the stream back until they have arrived.
     fn complete(&mut self) -> Result<(), Error> {
         self.launch()?;
-        Ok(self.landed.take().iter().try_for_each(|landed| self.stream.wait(landed))?)
+        self.landed.iter().try_for_each(|landed| self.stream.wait(landed))?;
+        self.landed = None;
+        Ok(())
     }
 
     fn run(&mut self, entries: &[Entry], direction: Direction) -> memra_core::Result<()> {
@@ -252,8 +255,10 @@ impl<'a> Transfer<'a> {
 impl Drop for Transfer<'_> {
     fn drop(&mut self) {
         let Some(scratch) = self.scratch.take() else { return };
-        let staging = self.copier.0.staging.as_ref().map(|staging| staging.lock().stream.clone());
-        if staging.iter().chain([self.stream]).all(|stream| stream.synchronize().is_ok()) {
+        // The stream already waits for every other staged copy of this transfer's.
+        if self.stream.synchronize().is_ok()
+            && self.landed.iter().all(|landed| landed.synchronize().is_ok())
+        {
             self.copier.0.shelf.put(scratch);
         } else {
             std::mem::forget((scratch, self.copier.clone()));

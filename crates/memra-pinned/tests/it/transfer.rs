@@ -3,7 +3,7 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 
 use memra_core::testing::{Fault, Rig, on_every_backend};
 use memra_core::{DType, Device, Stream};
-use memra_pinned::{Checksum, Copier, Direction, Error, Part, Piece, PinnedBuf};
+use memra_pinned::{Checksum, Copier, Direction, Error, Part, Piece, PinnedBuf, Transfer};
 use memra_tensor::Root;
 
 use crate::random_bytes;
@@ -153,6 +153,71 @@ fn damage_on_the_way_up_changes_the_sum() {
             assert_ne!(transfer.finish().unwrap().checksums().unwrap(), [Checksum::of(&page, 0)]);
         }
     }
+}
+
+/// Lists all of `from`, as page 0.
+fn whole<'a>(
+    copier: &'a Copier,
+    stream: &'a Stream,
+    direction: Direction,
+    [from, to]: [&Root; 2],
+) -> Result<Transfer<'a>, Error> {
+    let mut transfer = copier.begin(stream, 1)?;
+    let piece = Piece::new(0, 0, address(from), from.extent().len()).to(address(to));
+    unsafe { transfer.push(direction, piece)? };
+    Ok(transfer)
+}
+
+#[test]
+fn a_staged_transfer_that_fails_at_any_call_leaves_nothing_running_and_spoils_no_other() {
+    const BYTES: usize = 3 << 19;
+    let pages = [1, 2].map(|seed| random_bytes(seed, BYTES));
+    for direction in [Direction::Upload, Direction::Download] {
+        for call in 0.. {
+            let rig = Rig::simulated(call);
+            let (simulator, device) = (rig.simulator().unwrap(), rig.device());
+            let copier = Copier::with_staging(device, 1 << 20).unwrap();
+            let [ours, theirs] = [(); 2].map(|()| device.stream().unwrap());
+            let up = direction == Direction::Upload;
+            let from = pages.each_ref().map(|page| memory(&ours, up, page));
+            let to = [(); 2].map(|()| memory(&ours, !up, &vec![0; BYTES]));
+            simulator.fail_call(call);
+            let first = whole(&copier, &ours, direction, [&from[0], &to[0]]);
+            if first.and_then(Transfer::finish).is_ok() {
+                assert!(call > 15, "it was staged in three rounds");
+                break;
+            }
+            let copies = Arc::new(AtomicUsize::new(0));
+            let counter = copies.clone();
+            simulator.corrupt_copies(move |_| (counter.fetch_add(1, Ordering::Relaxed), None).1);
+            simulator.drain();
+            assert_eq!(copies.load(Ordering::Relaxed), 0, "{direction:?}, call {call}");
+            let second = whole(&copier, &theirs, direction, [&from[1], &to[1]]).unwrap();
+            assert_eq!(second.finish().unwrap().checksums().unwrap(), [Checksum::of(&pages[1], 0)]);
+            assert!(contents(&to[1], &theirs) == pages[1], "{direction:?}, call {call}");
+        }
+    }
+}
+
+#[test]
+fn dropping_a_transfer_does_not_wait_for_another_streams_staged_copies() {
+    let ran_to_its_end = |seed| {
+        let rig = Rig::simulated(seed);
+        let copier = Copier::with_staging(rig.device(), 1 << 20).unwrap();
+        let [ours, theirs] = [(); 2].map(|()| rig.device().stream().unwrap());
+        let [from, to] = [false, true].map(|pinned| memory(&theirs, pinned, &vec![0; 2 << 20]));
+        let copies = Arc::new(AtomicUsize::new(0));
+        let counter = copies.clone();
+        let count = move |_: _| (counter.fetch_add(1, Ordering::Relaxed), None).1;
+        rig.simulator().unwrap().corrupt_copies(count);
+        let download = whole(&copier, &theirs, Direction::Download, [&from, &to]).unwrap();
+        let download = download.finish().unwrap();
+        drop(copier.begin(&ours, 0).unwrap());
+        let so_far = copies.load(Ordering::Relaxed);
+        download.checksums().unwrap();
+        so_far == copies.load(Ordering::Relaxed)
+    };
+    assert!(!(0..8).all(ran_to_its_end));
 }
 
 #[test]
