@@ -84,22 +84,97 @@ fn gives_up_on_a_stall(store: &RedisStore, servers: &[Server]) {
     assert!(store.touch(&["key"; 1000], within(200)).is_err() && Instant::now() < limit);
 }
 
+fn soon() -> Instant {
+    Instant::now() + Duration::from_secs(20)
+}
+
 #[test]
 #[ignore = "needs redis-server"]
-fn a_cluster_of_three_shares() {
-    let buses = [(); 3].map(|()| free_port());
-    let nodes = buses
-        .each_ref()
-        .map(|bus| Server::start(&["--cluster-enabled", "yes", "--cluster-port", bus]));
+fn a_connection_that_the_server_closed_while_idle_costs_nothing() {
+    let (server, layout) = (Server::start(&[]), dense(&Device::cpu()));
+    let ((cache, scope), mut engine) = (machine(&layout, server.store()), Engine::new(&layout));
+    engine.store(&cache, &scope, &text(1, 12));
+    cache.flush().unwrap();
+    assert_ne!(server.say(&["client", "kill", "type", "normal"]).trim(), "0");
+    assert_eq!(from_remote(&mut engine, (&cache, &scope), &text(1, 12)), 12);
+    assert_eq!(cache.stats().remote.errors, 0);
+}
+
+#[test]
+#[ignore = "needs redis-server"]
+fn a_silent_server_leaves_time_for_the_next() {
+    let (silent, server) = (TcpListener::bind("127.0.0.1:0").unwrap(), Server::start(&[]));
+    let urls = format!("redis://{} {}", silent.local_addr().unwrap(), server.url());
+    let deadline = Instant::now() + Duration::from_secs(6);
+    assert_eq!(RedisStore::new(&urls).unwrap().touch(&["key"], deadline), Ok(vec![false]));
+}
+
+#[test]
+#[ignore = "needs redis-server"]
+fn of_a_primary_and_its_replica_whichever_takes_writes_is_used() {
+    let [first, second] = [(); 2].map(|()| Server::start(&["--repl-diskless-sync-delay", "0"]));
+    let store = RedisStore::new(&format!("{} {}", first.url(), second.url())).unwrap();
+    store.put(&[("key", b"value")], soon()).unwrap();
+    for (primary, replica) in [(&first, &second), (&second, &first), (&first, &second)] {
+        primary.say(&["replicaof", "no", "one"]);
+        replica.say(&["replicaof", "127.0.0.1", &primary.port]);
+        eventually(|| replica.say(&["info", "replication"]).contains("master_link_status:up"));
+        assert_eq!(store.get(&["key"], soon()), Ok(vec![Some(b"value".to_vec())]));
+    }
+}
+
+/// The first three nodes share the slots.
+fn cluster<const N: usize>(flags: &[&str]) -> [Server; N] {
+    let buses = [(); N].map(|()| free_port());
+    let nodes = buses.each_ref().map(|bus| {
+        Server::start(&[&["--cluster-enabled", "yes", "--cluster-port", bus], flags].concat())
+    });
     for (node, [first, last]) in
         nodes.iter().zip([["0", "5000"], ["5001", "11000"], ["11001", "16383"]])
     {
         node.say(&["cluster", "addslotsrange", first, last]);
+    }
+    for node in &nodes {
         node.say(&["cluster", "meet", "127.0.0.1", &nodes[0].port, &buses[0]]);
     }
+    let whole = |info: String| {
+        info.contains("cluster_state:ok") && info.contains(&format!("cluster_known_nodes:{N}"))
+    };
+    eventually(|| nodes.iter().all(|node| whole(node.say(&["cluster", "info"]))));
+    nodes
+}
+
+/// Its nodes name only their ports, and its user has only the documented rights.
+#[test]
+#[ignore = "needs redis-server"]
+fn a_cluster_is_followed_through_a_failover() {
+    let flags = "--cluster-preferred-endpoint-type unknown-endpoint --repl-diskless-sync-delay 0 \
+        --user memra on >secret ~memra:* +getex +set +pexpire +ping +asking +cluster|slots";
+    let [first, second, third, replica] = cluster(&flags.split(' ').collect::<Vec<_>>());
+    let first_id = first.say(&["cluster", "myid"]);
+    eventually(|| replica.say(&["cluster", "replicate", first_id.trim()]).trim() == "OK");
+    let urls = format!("{} {}", first.url(), second.url()).replace("//", "//memra:secret@");
+    let layout = dense(&Device::cpu());
+    let (cache, scope) = machine(&layout, RedisStore::new(&urls).unwrap());
+    let mut engine = Engine::new(&layout);
+    engine.store(&cache, &scope, &text(1, 200));
+    cache.flush().unwrap();
+    eventually(|| replica.say(&["dbsize"]) == first.say(&["dbsize"]));
+
+    drop(first);
+    replica.say(&["cluster", "failover", "takeover"]);
     eventually(|| {
-        nodes.iter().all(|node| node.say(&["cluster", "info"]).contains("cluster_state:ok"))
+        [&second, &third].iter().all(|node| node.say(&["get", "b"]).contains(&replica.port))
     });
+    assert_eq!(from_remote(&mut engine, (&cache, &scope), &text(1, 200)), 200);
+    assert_eq!(cache.stats().remote.errors, 0);
+    assert!([second, third, replica].iter().all(|node| node.say(&["acl", "log"]).trim() == ""));
+}
+
+#[test]
+#[ignore = "needs redis-server"]
+fn a_cluster_of_three_shares() {
+    let nodes = cluster(&[]);
     is_shared(|| nodes[1].store());
     assert!(nodes.iter().all(|node| node.say(&["dbsize"]).trim() != "0"));
     follows_a_slot_that_moves(&nodes);
@@ -166,8 +241,10 @@ fn tls_and_passwords_work_and_a_wrong_password_is_never_repeated() {
         untrusting(password).with_root_certificate(std::fs::read(&certificate).unwrap())
     };
     is_shared(|| store("hunter2"));
-    for store in [store("hunter3"), untrusting("hunter2")] {
+    for (store, cause) in [(store("hunter3"), "WRONGPASS"), (untrusting("hunter2"), "certificate")]
+    {
         let error = machine(&dense(&Device::cpu()), store).0.purge("a").unwrap_err();
+        assert!(error.to_string().contains(cause), "{error}");
         assert!(!format!("{error} {error:?}").contains("hunter"), "{error}");
     }
 }

@@ -3,6 +3,7 @@
 mod link;
 
 use std::fmt;
+use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::{Duration, Instant};
 
 use link::Link;
@@ -19,6 +20,8 @@ const HUNG: Duration = Duration::from_secs(1);
 
 /// Valkey, or Redis from 6.2 on: one server or a cluster, which it tells apart by itself.
 ///
+/// Its user needs `~memra:* +getex +set +pexpire +ping`, and on a cluster `+asking +cluster|slots`.
+///
 /// ```
 /// use memra_cache::RedisStore;
 /// use std::time::Duration;
@@ -29,6 +32,8 @@ const HUNG: Duration = Duration::from_secs(1);
 /// ```
 pub struct RedisStore {
     urls: Vec<String>,
+    /// Which of them last served, and is tried first.
+    preferred: AtomicUsize,
     root_certificate: Option<Vec<u8>>,
     expiry_milliseconds: u64,
     idle: Mutex<Vec<Link>>,
@@ -37,7 +42,8 @@ pub struct RedisStore {
 
 impl RedisStore {
     /// Takes `redis://[user:password@]host[:port][/database]`, or `rediss://` for TLS. Several of a
-    /// cluster's nodes can be given, parted by spaces. Nothing connects until the store is used.
+    /// cluster's nodes, or a primary and its replicas, can be given, parted by spaces. Nothing
+    /// connects until the store is used.
     pub fn new(url: &str) -> Result<Self> {
         let urls: Vec<String> = url.split_whitespace().map(str::to_owned).collect();
         // The text is not repeated, since it may hold a password.
@@ -48,6 +54,7 @@ impl RedisStore {
         }
         let store = Self {
             urls,
+            preferred: AtomicUsize::new(0),
             root_certificate: None,
             expiry_milliseconds: 0,
             idle: Mutex::default(),
@@ -94,25 +101,40 @@ impl RedisStore {
         {
             return Err(error.clone());
         }
-        let start = Instant::now();
+        let (start, commands) = (Instant::now(), commands.collect::<Vec<_>>());
+        let ask = |mut link: Link| Ok((link.run(&commands, deadline)?, link));
         let idle = self.idle.lock().pop();
-        let link = idle.map(Ok).unwrap_or_else(|| {
-            // Each gets a share of the time, so that one that is silent leaves some for the next.
-            let connect = |number: usize| {
-                let (now, left) = (Instant::now(), (self.urls.len() - number) as u32);
-                self.connect(
-                    &self.urls[number],
-                    now + deadline.saturating_duration_since(now) / left,
-                )
-            };
-            (1..self.urls.len()).fold(connect(0), |link, next| link.or_else(|_| connect(next)))
-        });
-        let commands: Vec<_> = commands.collect();
-        let answered = link.and_then(|mut link| Ok((link.run(&commands, deadline)?, link)));
+        // Servers close idle connections and hand over to others. Every command can be repeated.
+        let answered = match idle.map(ask) {
+            Some(answered) if !answered.as_ref().is_err_and(another_may_serve) => answered,
+            _ => self.ask_afresh(ask, deadline),
+        };
         let (answers, link) =
             answered.map_err(|error| self.note_failure(&error, start.elapsed()))?;
         self.idle.lock().push(link);
         Ok(answers)
+    }
+
+    /// Tries each URL in turn, until one serves.
+    fn ask_afresh<T>(
+        &self,
+        ask: impl Fn(Link) -> RedisResult<T>,
+        deadline: Instant,
+    ) -> RedisResult<T> {
+        let (mut number, mut left) = (self.preferred.load(Ordering::Relaxed), self.urls.len());
+        loop {
+            // Each gets a share of the time, so that one that is silent leaves some for the next.
+            let now = Instant::now();
+            let share = deadline.saturating_duration_since(now) / left as u32;
+            match self.connect(&self.urls[number], now + share).map(&ask) {
+                Err(_) if left > 1 => {}
+                Ok(Err(error)) if left > 1 && another_may_serve(&error) => {}
+                answered => {
+                    return answered?.inspect(|_| self.preferred.store(number, Ordering::Relaxed));
+                }
+            }
+            (number, left) = ((number + 1) % self.urls.len(), left - 1);
+        }
     }
 
     /// A server's own words are left out, since it may echo a password.
@@ -121,6 +143,7 @@ impl RedisStore {
             Some(code) => format!("the server answered {code}"),
             None if error.is_timeout() => "the server did not answer in time".to_owned(),
             None if error.is_connection_refusal() => "the server refused the connection".to_owned(),
+            None if error.is_io_error() => error.to_string(),
             None => error.category().to_owned(),
         });
         if error.is_io_error() && (!error.is_timeout() || waited >= HUNG) {
@@ -141,6 +164,12 @@ impl RedisStore {
         command.arg(key).arg(value).arg(unit).arg(self.expiry_milliseconds);
         (key, command)
     }
+}
+
+/// Whether the fault may be that of one connection or one server, and there is time to try another.
+fn another_may_serve(error: &RedisError) -> bool {
+    error.is_io_error() && !error.is_timeout()
+        || matches!(error.code(), Some("READONLY" | "MASTERDOWN" | "LOADING" | "CLUSTERDOWN"))
 }
 
 impl RemoteStore for RedisStore {

@@ -29,9 +29,10 @@ pub(super) struct Link {
 type Errand = (usize, bool);
 
 impl Link {
+    /// Waits for a sign of life, since the system accepts connections for a server that has hung.
     pub(super) fn connect(seed: Client, deadline: Instant) -> RedisResult<Self> {
         let mut link = Self { seed, connections: HashMap::new(), owners: BTreeMap::new() };
-        link.connection(&None, deadline)?;
+        link.ask_seed(&cmd("PING"), deadline)?;
         Ok(link)
     }
 
@@ -56,9 +57,7 @@ impl Link {
                     }
                     commands[place].1.write_packed_command(&mut packed);
                 }
-                let connection = self.connection(node, deadline)?;
-                connection.set_write_timeout(Some(time_left(deadline)?))?;
-                connection.send_packed_command(&packed)?;
+                self.send(node, &packed, deadline)?;
             }
             for (node, errands) in std::mem::take(&mut round) {
                 for (place, asking) in errands {
@@ -96,9 +95,7 @@ impl Link {
 
     /// If the server withholds the map, each command goes on finding its way by redirection.
     fn learn_owners(&mut self, deadline: Instant) -> RedisResult<()> {
-        let question = cmd("CLUSTER").arg("SLOTS").get_packed_command();
-        self.connection(&None, deadline)?.send_packed_command(&question)?;
-        let answer = self.receive(&None, deadline)?;
+        let answer = self.ask_seed(cmd("CLUSTER").arg("SLOTS"), deadline)?;
         let owner = |range: &Value| {
             let [Value::Int(first), _, primary, ..] = range.as_sequence()? else { return None };
             let [host, Value::Int(port), ..] = primary.as_sequence()? else { return None };
@@ -122,6 +119,18 @@ impl Link {
         Some((host.to_owned(), port))
     }
 
+    /// A refusal is an answer like any other.
+    fn ask_seed(&mut self, question: &Cmd, deadline: Instant) -> RedisResult<Value> {
+        self.send(&None, &question.get_packed_command(), deadline)?;
+        self.receive(&None, deadline)
+    }
+
+    fn send(&mut self, node: &Node, packed: &[u8], deadline: Instant) -> RedisResult<()> {
+        let connection = self.connection(node, deadline)?;
+        connection.set_write_timeout(Some(time_left(deadline)?))?;
+        connection.send_packed_command(packed)
+    }
+
     fn receive(&mut self, node: &Node, deadline: Instant) -> RedisResult<Value> {
         let connection = self.connection(node, deadline)?;
         connection.set_read_timeout(Some(time_left(deadline)?))?;
@@ -143,7 +152,9 @@ impl Link {
         {
             (*host, *port) = node.clone();
         }
-        let client = Client::open(settings.set_addr(address))?;
+        // The client would name itself in two commands, and wait out the timeout for each.
+        let greeting = settings.redis_settings().clone().set_skip_set_lib_name();
+        let client = Client::open(settings.set_addr(address).set_redis_settings(greeting))?;
         Ok(vacant.insert(client.get_connection_with_timeout(time_left(deadline)?)?))
     }
 }
