@@ -21,8 +21,8 @@ use parking_lot::Condvar;
 pub use remote::RedisStore;
 pub(crate) use remote::Remote;
 pub use remote::{RemoteError, RemoteStore};
-use spill::Spiller;
 pub(crate) use spill::{Chain, warm_leaves};
+use spill::{Spiller, warm_branches};
 
 use crate::book::NodeRef;
 use crate::shared::Shared;
@@ -78,12 +78,12 @@ impl Cache {
     pub fn flush(&self) -> Result<()> {
         self.settle()?;
         let (shared, lower) = (&self.shared, &self.shared.lower);
-        let leaves = warm_leaves(&shared.book.lock());
+        let branches = warm_branches(&shared.book.lock());
         let mut short = None;
         for spiller in &lower.spillers {
             let before = spiller.drain().unwrap_or(0);
-            leaves.iter().rev().for_each(|&leaf| spiller.queue(shared, leaf));
-            let prompts = spiller.drain().map_or(leaves.len() as u64, |total| total - before);
+            branches.iter().rev().for_each(|branch| spiller.queue(shared, branch.clone()));
+            let prompts = spiller.drain().map_or(branches.len() as u64, |total| total - before);
             if prompts > 0 {
                 short.get_or_insert(Error::Unwritten { tier: spiller.tier, prompts });
             }

@@ -1,21 +1,27 @@
 //! Writing published entries to a lower tier, on a thread of its own.
 
 use std::cmp::Reverse;
+use std::iter::successors;
 use std::sync::{Arc, Weak};
 use std::thread;
 use std::time::Instant;
 
 use crossbeam_channel::{Sender, bounded};
+use smallvec::{SmallVec, smallvec};
 
 use crate::book::{Book, Level, NodeRef, Role, Status};
 use crate::read::Reader;
 use crate::record::{Header, Name, Origin};
 use crate::scope::Owner;
 use crate::shared::{Entry, Shared};
+use crate::table::NodeId;
 use crate::{Error, Result, Tier};
 
 /// Prompts waiting to be written. They hold no memory: one that is evicted meanwhile is skipped.
 const BACKLOG: usize = 4096;
+
+/// The end of a prompt, and then entries before it to fall back on if it has been evicted.
+pub(super) type Branch = SmallVec<[NodeRef; 1]>;
 
 /// A tier that can be written to.
 pub(super) trait Sink: Send + Sync + 'static {
@@ -29,7 +35,7 @@ pub(super) struct Spiller {
 }
 
 enum Message {
-    Write(Weak<Shared>, NodeRef),
+    Write(Weak<Shared>, Branch),
     /// Answers with how many prompts have not been written, in all.
     Report(Sender<u64>),
 }
@@ -47,7 +53,7 @@ impl Spiller {
                         resting_until = Instant::now();
                         let _ = reply.send(unwritten);
                     }
-                    Message::Write(shared, last) => {
+                    Message::Write(shared, branch) => {
                         let Some(shared) = shared.upgrade() else { continue };
                         let start = Instant::now();
                         if start < resting_until {
@@ -55,7 +61,8 @@ impl Spiller {
                             unwritten += 1;
                             continue;
                         }
-                        let written = Chain::to(&shared, last).map_or(Ok(true), |mut chain| {
+                        let chain = branch.iter().find_map(|&last| Chain::to(&shared, last));
+                        let written = chain.map_or(Ok(true), |mut chain| {
                             sink.write(&shared, &mut chain, &mut readers)
                         });
                         // A store that hangs costs a backlog one wait, not one for each prompt.
@@ -81,11 +88,11 @@ impl Spiller {
     }
 
     pub(super) fn try_queue(&self, shared: &Shared, last: NodeRef) -> bool {
-        self.messages.try_send(Message::Write(shared.this.clone(), last)).is_ok()
+        self.messages.try_send(Message::Write(shared.this.clone(), smallvec![last])).is_ok()
     }
 
-    pub(super) fn queue(&self, shared: &Shared, last: NodeRef) {
-        let _ = self.messages.send(Message::Write(shared.this.clone(), last));
+    pub(super) fn queue(&self, shared: &Shared, branch: Branch) {
+        let _ = self.messages.send(Message::Write(shared.this.clone(), branch));
     }
 
     /// Waits for what is queued. Returns how many prompts have ever gone unwritten, or `None` if
@@ -172,4 +179,16 @@ pub(crate) fn warm_leaves(book: &Book) -> Vec<NodeRef> {
         index.ids().filter(|&id| is_entry(id) && index.children(id).next().is_none()).collect();
     leaves.sort_by_key(|&id| Reverse(book.recency(id)));
     leaves.into_iter().map(|id| index.reference(id)).collect()
+}
+
+/// A branch for each of the [`warm_leaves`], such that every entry is in just one.
+pub(super) fn warm_branches(book: &Book) -> Vec<Branch> {
+    let index = &book.index;
+    let up = |&id: &NodeId| {
+        index[id].parent.filter(|&parent| {
+            index[parent].role == Role::Page && index.children(parent).next() == Some(id)
+        })
+    };
+    let branch = |leaf| successors(index.resolve(leaf), up).map(|id| index.reference(id)).collect();
+    warm_leaves(book).into_iter().map(branch).collect()
 }

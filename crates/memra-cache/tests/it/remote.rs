@@ -8,12 +8,12 @@ use std::time::{Duration, Instant};
 use memra_cache::{Cache, Layout, Model, Plane, RemoteError, RemoteStore, Scope, Tier};
 use memra_core::{DType, Device};
 
-use crate::engine::{Engine, and_next, assert_idle, dense, open, text};
+use crate::engine::{Engine, and_next, assert_idle, cached, dense, open, sized, text};
 use crate::shards::{engine_of_everything, everything};
 
 #[derive(Clone, Default)]
-struct Map {
-    values: Arc<Mutex<HashMap<String, Vec<u8>>>>,
+pub(crate) struct Map {
+    pub(crate) values: Arc<Mutex<HashMap<String, Vec<u8>>>>,
     down: Arc<AtomicBool>,
 }
 
@@ -140,6 +140,47 @@ fn a_store_that_is_down_or_slow_is_a_miss_and_a_counter_and_comes_back() {
     assert_eq!(engine.hit(&cache, &scope, &text(1, 12)), 0);
     drop(stalled);
     assert_eq!(from_remote(&mut engine, (&cache, &scope), &text(1, 12)), 12);
+}
+
+type Errand = Box<dyn FnOnce() + Send>;
+
+/// Runs an errand in the middle of the next call.
+#[derive(Clone, Default)]
+struct Interrupted(Map, Arc<Mutex<Option<Errand>>>);
+
+impl RemoteStore for Interrupted {
+    fn get(&self, keys: &[&str], deadline: Instant) -> Result<Vec<Option<Vec<u8>>>, RemoteError> {
+        self.1.lock().unwrap().take().into_iter().for_each(|errand| errand());
+        self.0.get(keys, deadline)
+    }
+
+    fn put(&self, values: &[(&str, &[u8])], deadline: Instant) -> Result<(), RemoteError> {
+        self.0.put(values, deadline)
+    }
+
+    fn touch(&self, keys: &[&str], deadline: Instant) -> Result<Vec<bool>, RemoteError> {
+        self.0.touch(keys, deadline)
+    }
+}
+
+#[test]
+fn a_flush_writes_what_is_left_of_a_prompt_whose_end_is_evicted_meanwhile() {
+    let (layout, store) = (dense(&Device::cpu()), Interrupted::default());
+    let ((cache, scope), mut engine) =
+        (open(sized(&layout, 0, 4).remote(store.clone())), Engine::new(&layout));
+    engine.store(&cache, &scope, &text(1, 4));
+    engine.store(&cache, &scope, &text(2, 12));
+    cache.settle().unwrap();
+    store.0.values.lock().unwrap().clear();
+
+    let (busy, its_scope) = (cache.clone(), scope.clone());
+    *store.1.lock().unwrap() = Some(Box::new(move || {
+        busy.hint_finished(&its_scope, &text(2, 12)).unwrap();
+        Engine::new(busy.layout()).store(&busy, &its_scope, &text(3, 4));
+    }));
+    cache.flush().unwrap();
+    assert_eq!(cached(&cache, &scope, &text(2, 12)), (0, 8));
+    assert_eq!(from_remote(&mut engine, (&cache, &scope), &text(2, 12)), 8);
 }
 
 /// Answers nothing until the deadline.
