@@ -9,6 +9,7 @@ mod cli;
 mod disk;
 mod engine;
 mod failures;
+mod format;
 mod handoff;
 mod hints;
 mod index;
