@@ -257,11 +257,30 @@ fn the_budget_and_the_quotas_hold_on_disk_and_when_the_budget_shrinks() {
         (200 << 10, on_disk_now())
     );
     drop(cache);
-    let _smaller = open(on_disk(&layout, folder.path(), 100 << 10));
+    let smaller = open(on_disk(&layout, folder.path(), 100 << 10));
     assert!(
         (1..=100 << 10).contains(&on_disk_now())
             && verify_disk(folder.path()).unwrap().damaged.is_empty()
     );
+    drop(smaller);
+    let (least, _) = open(on_disk(&layout, folder.path(), 30 << 10));
+    assert_eq!((on_disk_now(), least.stats().disk.errors), (8 << 10, 0));
+}
+
+#[test]
+fn a_folder_in_use_is_not_taken_for_a_damaged_one() {
+    let (layout, folder) = (dense(&Device::cpu()), tempdir().unwrap());
+    let ((cache, scope), mut engine) =
+        (open(on_disk(&layout, folder.path(), 12 << 20)), Engine::new(&layout));
+    std::thread::scope(|threads| {
+        let writer = threads.spawn(move || {
+            (0..100).for_each(|name| _ = engine.store(&cache, &scope, &text(name, 200)));
+            cache.settle().unwrap();
+        });
+        while !writer.is_finished() {
+            assert_eq!(verify_disk(folder.path()).unwrap().damaged, [].into());
+        }
+    });
 }
 
 const FOLDER: &str = "MEMRA_TEST_FOLDER";

@@ -9,7 +9,7 @@ use memra_pinned::Checksum;
 
 use super::folder::{Files, read_manifest};
 use super::scan::{Scanned, scan};
-use crate::record::{FORMAT, Flaw};
+use crate::record::{FORMAT, Flaw, Name};
 use crate::{Error, Result};
 
 /// What a disk tier's folder holds.
@@ -48,6 +48,10 @@ fn report(folder: &Path, read_payloads: bool) -> Result<DiskReport> {
         }
         report.damaged.insert(folder.join("memra-store"), "it is missing or damaged".to_owned());
     }
+    // The store's owner may be at work: a listing can miss a new parent, and children go first.
+    let is_orphan = |name: &Name, parent: &Name| {
+        !names.contains(parent) && !files.path(parent).is_file() && files.path(name).exists()
+    };
     let mut buffer = vec![0; 1 << 20];
     for &name in &names {
         let checked = scan(&files, name).and_then(|(record, file)| {
@@ -66,7 +70,7 @@ fn report(folder: &Path, read_payloads: bool) -> Result<DiskReport> {
         });
         let cause = match checked {
             Ok(Scanned { header, .. })
-                if header.pages_before > 0 && !names.contains(&header.parent) =>
+                if header.pages_before > 0 && is_orphan(&name, &header.parent) =>
             {
                 "the page before it is missing".to_owned()
             }

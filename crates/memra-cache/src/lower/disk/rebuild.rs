@@ -50,7 +50,13 @@ impl Catalog {
                 self.book.pin(parent);
                 let Ok(id) = self.add(parent, &header, header_bytes, checkpoint, name) else {
                     self.book.unpin(parent);
-                    self.doomed.push(name);
+                    // What follows it has no room either, and is not damaged.
+                    let mut surplus = vec![name];
+                    while let Some(name) = surplus.pop() {
+                        surplus
+                            .extend(children.remove(&name).iter().flatten().map(|next| next.name));
+                        self.doomed.push(name);
+                    }
                     continue;
                 };
                 self.book.publish(id, header.checksum);
