@@ -113,6 +113,19 @@ fn a_second_replay_hits_the_firsts_redis_server() {
 }
 
 #[test]
+#[ignore = "needs redis-server"]
+fn replay_says_why_redis_refuses_it_and_goes_on() {
+    let server = crate::redis::Server::start(&["--requirepass", "hunter2"]);
+    let url = server.url().replace("//", "//:hunter3@");
+    let output = run(&format!("replay --limit 5 --bytes-per-token 16 --remote {url}"));
+    let said = String::from_utf8([output.stdout, output.stderr].concat()).unwrap();
+    assert!(
+        output.status.success() && said.contains("WRONGPASS") && !said.contains("hunter"),
+        "{said}"
+    );
+}
+
+#[test]
 fn a_chart_keeps_its_traces_name_as_text() {
     let folder = tempfile::tempdir().unwrap();
     let (trace, chart) = (folder.path().join("a<b>&.jsonl"), folder.path().join("chart.svg"));

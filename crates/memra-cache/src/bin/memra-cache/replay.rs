@@ -12,7 +12,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail, ensure};
-use memra_cache::{Cache, Model, RedisStore};
+use memra_cache::{Cache, Model, RedisStore, RemoteStore};
 use memra_core::Device;
 
 use crate::model_config::TokenSize;
@@ -96,7 +96,12 @@ pub(crate) fn run(options: &Options, out: &mut impl Write) -> Result<()> {
         builder = builder.disk(folder, options.disk_cache);
     }
     if let Some(url) = &options.remote {
-        builder = builder.remote(RedisStore::new(url)?).io_timeout(engine::REMOTE_TIMEOUT);
+        let store = RedisStore::new(url)?;
+        // From here on its failures are only counted.
+        if let Err(error) = store.touch(&["memra:"], Instant::now() + engine::REMOTE_TIMEOUT) {
+            eprintln!("memra-cache: {error}");
+        }
+        builder = builder.remote(store).io_timeout(engine::REMOTE_TIMEOUT);
     }
     let mut engine = match options.engine {
         EngineKind::Copying => {
