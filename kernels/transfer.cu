@@ -25,6 +25,24 @@ struct Arguments {
   uint64_t count;
 };
 
+// These two mirror memra-pinned/src/transfer/grid.rs.
+struct alignas(16) Column {
+  uint64_t from_base, from_step, to_base, to_step, position, bytes;
+};
+
+struct alignas(16) Row {
+  uint64_t from, to, page, unused[3];
+};
+
+// A piece for each column of each row. Both lists are in device memory.
+struct Grid {
+  const Column* columns;
+  const Row* rows;
+  unsigned long long* sums;
+  uint32_t column_count;
+  uint32_t row_count;
+};
+
 constexpr int WARP = 32;
 // Loads that each lane has in flight. A warp then covers 4 KiB per round trip over the link.
 constexpr int DEPTH = 8;
@@ -93,4 +111,21 @@ extern "C" __global__ void __launch_bounds__(512) checked_transfer(Arguments arg
     uint64_t sum = checksum::warp_total(move_piece(piece, lane, keys));
     if (lane == 0) atomicAdd(arguments.sums + piece.page, sum);
   }
+}
+
+__device__ inline Piece cell(const Column& column, const Row& row) {
+  return {column.from_base + column.from_step * row.from, column.to_base + column.to_step * row.to,
+          column.position, uint32_t(row.page), uint32_t(column.bytes), 1, 0, 0, 0};
+}
+
+// One warp to a cell.
+extern "C" __global__ void __launch_bounds__(128) checked_grid(Grid grid) {
+  __shared__ WordKeys keys;
+  keys.fill();
+  const int lane = threadIdx.x % WARP;
+  const uint32_t index = blockIdx.x * (blockDim.x / WARP) + threadIdx.x / WARP;
+  if (index / grid.column_count >= grid.row_count) return;
+  Piece piece = cell(grid.columns[index % grid.column_count], grid.rows[index / grid.column_count]);
+  uint64_t sum = checksum::warp_total(move_piece(piece, lane, keys));
+  if (lane == 0) atomicAdd(grid.sums + piece.page, sum);
 }

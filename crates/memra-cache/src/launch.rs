@@ -1,7 +1,10 @@
 //! Turning entries into pieces of a checked transfer, one transfer for each device.
 
+mod grid;
+
 use std::ops::Range;
 
+pub(crate) use grid::Way;
 use memra_core::{Event, Stream};
 use memra_pinned::wait::Completion;
 use memra_pinned::{Checksum, Direction, InFlight, Piece, Transfer};

@@ -16,7 +16,7 @@ pub(crate) use verdict::{Outcome, Verdict};
 
 use crate::book::Level;
 use crate::hit::entries_to;
-use crate::launch::{Action, Launch};
+use crate::launch::{Action, Launch, Way};
 use crate::memory::Located;
 use crate::shared::Shared;
 use crate::state::{Access, EngineSide};
@@ -231,16 +231,22 @@ impl<'a> RestoreBatch<'a> {
     ) -> Result<()> {
         let (shared, planes) = (&*self.shared, self.shared.layout.planes());
         let page_slots: Vec<_> = sides.iter().map(EngineSide::page_slots).collect();
-        let mut work = Vec::with_capacity(
-            self.requests.iter().map(|request| request.landing.entries.len()).sum(),
-        );
-        for (request, side) in self.requests.iter().zip(sides.iter().zip(&page_slots)) {
-            for entry in &request.landing.entries {
-                let in_place = side.0.pool.is_some()
+        let (mut work, mut first_slot) = (Vec::new(), 0);
+        for (request, (side, parts)) in self.requests.iter().zip(sides.iter().zip(&page_slots)) {
+            let entries = &request.landing.entries;
+            let listed = match (parts, &layers) {
+                (Some(parts), None) => {
+                    launch.device_pages(shared, first_slot, entries, parts, Way::Restore)?
+                }
+                _ => 0,
+            };
+            for (slot, entry) in (first_slot..).zip(entries).skip(listed) {
+                let in_place = side.pool.is_some()
                     && entry.level == Level::Device
                     && entry.checkpoint.is_none();
-                work.push((work.len(), entry, side, (!in_place).then(|| shared.locate(entry))));
+                work.push((slot, entry, (side, parts), (!in_place).then(|| shared.locate(entry))));
             }
+            first_slot += entries.len();
         }
         // Each change of direction is another launch.
         work.sort_by_key(|(_, entry, ..)| entry.level as usize);

@@ -5,7 +5,7 @@ use std::sync::{Arc, OnceLock};
 use memra_core::Stream;
 
 use crate::book::{Admitted, Key, Level, Offer, Prompt, Refusal, Role};
-use crate::launch::{Action, Flight, Launch};
+use crate::launch::{Action, Flight, Launch, Way};
 use crate::restore::Verdict;
 use crate::shared::{Entry, Hold, Shared};
 use crate::state::{Access, EngineSide};
@@ -246,7 +246,10 @@ impl Shared {
         }
         let page_slots = engine.page_slots();
         let list = |launch: &mut Launch<'_>| -> Result<()> {
-            for (slot, entry) in draft.fresh.iter().enumerate() {
+            let listed = page_slots.as_ref().map_or(Ok(0), |parts| {
+                launch.device_pages(self, 0, &draft.fresh, parts, Way::Store)
+            })?;
+            for (slot, entry) in draft.fresh.iter().enumerate().skip(listed) {
                 let in_place = engine.pool.is_some()
                     && entry.level == Level::Device
                     && entry.checkpoint.is_none();

@@ -14,10 +14,13 @@ pub use buffer::{Blank, PinnedBuf};
 pub use checksum::Checksum;
 pub use error::{Error, Result};
 // For `memra-cache` alone.
-#[doc(hidden)]
-pub use extents::Extents;
 pub use headroom::Headroom;
 pub use transfer::{Copier, Direction, InFlight, Part, Piece, Transfer};
+#[doc(hidden)]
+pub use {
+    extents::Extents,
+    transfer::grid::{Column, Row},
+};
 
 // So that one dependency is enough.
 pub use {memra_core, memra_tensor};

@@ -1,5 +1,6 @@
 //! The checked transfer: one kernel moves a list of pieces and sums each page on the way.
 
+pub(crate) mod grid;
 mod part;
 mod piece;
 mod queue;
@@ -34,8 +35,14 @@ struct Inner {
     device: Device,
     completions: Completions,
     /// `None` on the host.
-    kernel: Option<Kernel>,
+    kernels: Option<Kernels>,
     staging: Option<Mutex<Staging>>,
+}
+
+#[derive(Debug)]
+struct Kernels {
+    list: Kernel,
+    grid: Kernel,
 }
 
 /// Which way pieces go. It sets how much of the card moves them.
@@ -66,12 +73,18 @@ impl Copier {
     /// Each half should outlast the model's longest kernel on the link: 256 MiB in all covers
     /// kernels of 2 ms on PCIe 5.
     pub fn with_staging(device: &Device, bytes: usize) -> Result<Self, Error> {
-        let load = || Module::load(device, PTX)?.kernel(c"checked_transfer");
-        let kernel = device.is_cuda().then(load).transpose()?;
+        let load = || -> memra_core::Result<_> {
+            let module = Module::load(device, PTX)?;
+            Ok(Kernels {
+                list: module.kernel(c"checked_transfer")?,
+                grid: module.kernel(c"checked_grid")?,
+            })
+        };
+        let kernels = device.is_cuda().then(load).transpose()?;
         let staging =
             (bytes > 0).then(|| Staging::new(device, bytes).map(Mutex::new)).transpose()?;
         let (shelf, completions) = (Shelf::default(), Completions::new(device)?);
-        Ok(Self(Arc::new(Inner { shelf, device: device.clone(), completions, kernel, staging })))
+        Ok(Self(Arc::new(Inner { shelf, device: device.clone(), completions, kernels, staging })))
     }
 
     /// The device that the transfers run on.

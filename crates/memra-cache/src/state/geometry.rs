@@ -158,7 +158,9 @@ impl Geometry {
             Arrangement::From(first) => first <= rows.start && rows.end - first <= self.rows,
             Arrangement::Ring => rows.len() <= self.rows,
             Arrangement::Blocks => self.blocks_for(rows, table).is_some_and(|blocks| {
-                blocks.iter().max().is_none_or(|&last| (last as usize) < self.blocks)
+                // This runs for each plane, and vectorises where `all` would not.
+                let count = u32::try_from(self.blocks).unwrap_or(u32::MAX);
+                blocks.iter().fold(true, |held, &block| held & (block < count))
             }),
         }
     }

@@ -23,15 +23,26 @@ pub(crate) struct PageSlot<'a> {
     /// Its place in the page, and its size.
     pub(crate) offset: u64,
     pub(crate) bytes: u64,
-    base: u64,
-    step: u64,
+    /// A page is at `base + step * place`.
+    pub(crate) base: u64,
+    pub(crate) step: u64,
     table: Option<&'a [u32]>,
 }
 
 impl PageSlot<'_> {
     #[inline]
     pub(crate) fn address(&self, page: usize) -> u64 {
-        self.base + self.step * self.table.map_or(page as u64, |table| table[page].into())
+        self.base + self.step * self.place(page)
+    }
+
+    #[inline]
+    pub(crate) fn place(&self, page: usize) -> u64 {
+        self.table.map_or(page as u64, |table| table[page].into())
+    }
+
+    /// Whether both give each page the same place. One request's paged planes have one table.
+    pub(crate) fn is_indexed_like(&self, other: &Self) -> bool {
+        self.table.is_some() == other.table.is_some()
     }
 }
 

@@ -80,6 +80,22 @@ on_every_pair! {
         assert_eq!(flipped, 2 * (6 + 11));
     }
 
+    fn long_hits_of_many_planes_come_back_from_the_device_and_from_the_host(rig) {
+        let plane = |number: usize| Plane::rows(format!("p{number}"), &rig.devices()[number % 2], DType::U8, if number < 70 { 64 } else { 3 });
+        let dense = Layout::new(4, (0..74).map(plane)).unwrap();
+        // With a state plane, a page takes several frames.
+        for layout in [dense.with_planes([Plane::state("ssm", rig.device(), DType::U8)]).unwrap(), dense] {
+            let (cache, scope) = open(sized(&layout, 50, 200));
+            let mut engine = Engine::new(&layout);
+            for (name, tokens) in [(1, 240), (2, 12), (3, 200), (1, 240), (4, 160)] {
+                engine.store(&cache, &scope, &text(name, tokens));
+                assert_eq!(Engine::new(&layout).hit(&cache, &scope, &text(name, tokens)), tokens);
+            }
+            cache.demote().unwrap();
+            assert_eq!(engine.hit(&cache, &scope, &text(4, 160)), 160);
+        }
+    }
+
     fn one_shard_failing_shortens_the_hit_for_all(rig) {
         let planes = rig.devices().iter().zip(["a", "b"]).map(|(device, name)| Plane::rows(name, device, DType::U8, 64));
         let layout = Layout::new(4, planes).unwrap();

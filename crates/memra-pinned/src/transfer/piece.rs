@@ -5,7 +5,7 @@ use bytemuck::{Pod, Zeroable};
 use super::Direction;
 
 /// One warp moves a piece, so longer ones are cut to spread them over the card.
-const MOST_BYTES: usize = 32 << 10;
+pub(super) const MOST_BYTES: usize = 32 << 10;
 
 /// Part of a page to move or sum: one run of bytes, or evenly spaced runs.
 ///

@@ -1,5 +1,7 @@
 //! A transfer while it is being listed, and while it runs.
 
+mod grid;
+
 use bytemuck::{Pod, Zeroable};
 use memra_core::{Event, Stream};
 use parking_lot::Mutex;
@@ -105,11 +107,16 @@ impl<'a> Transfer<'a> {
         if piece.page >= self.pages {
             return Err(Error::NoSuchPage { page: piece.page, pages: self.pages });
         }
+        self.turn(direction)?;
+        piece.cut(|entry| self.append(entry))
+    }
+
+    fn turn(&mut self, direction: Direction) -> Result<(), Error> {
         if direction != self.direction {
             self.complete()?;
             (self.direction, self.sources_awaited) = (direction, false);
         }
-        piece.cut(|entry| self.append(entry))
+        Ok(())
     }
 
     #[inline]
@@ -167,15 +174,17 @@ impl<'a> Transfer<'a> {
         Ok(())
     }
 
+    /// The next `count` entries, for one launch. They last as long as the scratch.
+    fn take_from_list(&mut self, count: usize) -> &'a mut [Entry] {
+        // SAFETY: the list is zeroed or written, and no kernel has been given this part of it.
+        let (taken, rest) = unsafe { &mut *self.list }.split_at_mut(count);
+        self.list = rest;
+        taken
+    }
+
     fn launch(&mut self) -> Result<(), Error> {
         let listed = std::mem::take(&mut self.listed);
-        let first = self.list.cast::<Entry>();
-        // SAFETY: the first `listed` entries are written, and no kernel has been given them.
-        let mut entries = unsafe {
-            self.list =
-                std::ptr::slice_from_raw_parts_mut(first.add(listed), self.list.len() - listed);
-            std::slice::from_raw_parts_mut(first, listed)
-        };
+        let mut entries = self.take_from_list(listed);
         let copier = self.copier;
         let crosses = self.may_stage && self.direction != Direction::Local && listed > 0;
         let staging = copier.0.staging.as_ref().filter(|_| crosses).and_then(Mutex::try_lock);
@@ -231,15 +240,15 @@ impl<'a> Transfer<'a> {
             return Ok(());
         }
         let (copier, stream) = (self.copier, self.stream);
-        let scratch = self.scratch();
-        let sums =
-            scratch.device_sums.as_ref().map_or(scratch.sums.address(), |sums| sums.address());
+        let sums = self.scratch().running_sums();
         let arguments =
             Arguments { entries: entries.as_ptr() as u64, sums, count: entries.len() as u64 };
         // SAFETY: `push`'s caller vouches for the pieces, and the scratch is kept until they ran.
         unsafe {
-            match &copier.0.kernel {
-                Some(kernel) => stream.launch(kernel, direction.shape(entries.len()), &arguments),
+            match &copier.0.kernels {
+                Some(kernels) => {
+                    stream.launch(&kernels.list, direction.shape(entries.len()), &arguments)
+                }
                 None => stream.run_on_host(move |link| {
                     let entries = std::slice::from_raw_parts(
                         arguments.entries as *const Entry,

@@ -10,6 +10,8 @@ use crate::Checksum;
 /// while the host is still listing it. Each launch costs the device about 12 microseconds.
 const FIRST_LIST: usize = 1 << 11;
 const LONGEST_LIST: usize = 1 << 16;
+/// The most columns and rows together in one launch of a grid.
+pub(super) const GRID_ENTRIES: usize = 1 << 13;
 const FEWEST_SUMS: usize = 512;
 
 /// One transfer's buffers.
@@ -19,6 +21,8 @@ pub(super) struct Scratch {
     pub(super) sums: HostMemory,
     /// Where the kernel adds. PCIe cannot be relied on for atomics.
     pub(super) device_sums: Option<DeviceMemory>,
+    /// The grid being moved, which every warp reads.
+    device_grid: Option<DeviceMemory>,
     /// When the device will have finished with all of these.
     pub(super) busy_until: Option<Event>,
 }
@@ -31,6 +35,17 @@ impl Scratch {
             self.lists.push(HostMemory::new(self.sums.device(), entries * size_of::<Entry>())?);
         }
         Ok(std::ptr::slice_from_raw_parts_mut(self.lists[index].as_ptr().as_ptr().cast(), entries))
+    }
+
+    /// Where the kernel, or its twin, adds to the sums.
+    pub(super) fn running_sums(&self) -> u64 {
+        self.device_sums.as_ref().map_or(self.sums.address(), |sums| sums.address())
+    }
+
+    pub(super) fn device_grid(&mut self, device: &Device) -> Result<u64> {
+        let allocate = || device.alloc(GRID_ENTRIES * size_of::<Entry>());
+        let memory = self.device_grid.take().map_or_else(allocate, Ok)?;
+        Ok(self.device_grid.insert(memory).address())
     }
 
     fn is_idle(&self) -> bool {
@@ -57,6 +72,7 @@ impl Shelf {
             lists: Vec::new(),
             sums: HostMemory::new(device, bytes)?,
             device_sums,
+            device_grid: None,
             busy_until: None,
         })
     }

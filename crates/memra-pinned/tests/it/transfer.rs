@@ -3,7 +3,7 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 
 use memra_core::testing::{Fault, Rig, on_every_backend};
 use memra_core::{DType, Device, Stream};
-use memra_pinned::{Checksum, Copier, Direction, Error, Part, Piece, PinnedBuf, Transfer};
+use memra_pinned::{Checksum, Column, Copier, Direction, Error, Part, Piece, PinnedBuf, Row, Transfer};
 use memra_tensor::Root;
 
 use crate::random_bytes;
@@ -113,6 +113,32 @@ on_every_backend! {
             longest.store(0, Ordering::Relaxed);
         }
         assert_eq!(transfer.finish().unwrap().checksums().unwrap(), [Checksum::of(&bytes, 0); 2]);
+    }
+
+    fn a_grid_of_any_size_moves_or_sums_each_cell(rig) {
+        let (copier, stream) = (Copier::new(rig.device()).unwrap(), rig.device().stream().unwrap());
+        for (rows, sizes) in [(3, vec![16, 5]), (400, vec![70_000, 0, 48, 7]), (9000, vec![16]), (2, vec![4; 5000])] {
+            let page_bytes: usize = sizes.iter().sum();
+            let bytes = random_bytes(1, rows * page_bytes);
+            let (from, to) = (memory(&stream, false, &bytes), memory(&stream, false, &vec![0; bytes.len()]));
+            // Pages go backwards into planes, but for the last column, which is only summed.
+            let (mut columns, mut expected, mut position) = (Vec::new(), vec![0; bytes.len()], 0);
+            for (number, &size) in sizes.iter().enumerate() {
+                let copied = number == 0 || number + 1 < sizes.len();
+                let plane = [address(&to) + (position * rows) as u64, size as u64];
+                columns.push(Column { from: [position as u64, 1], to: if copied { plane } else { [0; 2] }, position: position as u64, bytes: size as u64 });
+                for (row, page) in bytes.chunks(page_bytes).rev().enumerate().filter(|_| copied) {
+                    expected[position * rows + row * size..][..size].copy_from_slice(&page[position..][..size]);
+                }
+                position += size;
+            }
+            let row = |page| Row::new(page, address(&from) + (page * page_bytes) as u64, (rows - 1 - page) as u64);
+            let mut transfer = copier.begin(&stream, rows).unwrap();
+            assert!(matches!(unsafe { transfer.push_grid(&columns, &[Row::new(rows, 0, 0)]) }, Err(Error::NoSuchPage { .. })));
+            unsafe { transfer.push_grid(&columns, &(0..rows).map(row).collect::<Vec<_>>()).unwrap() };
+            let sums: Vec<_> = bytes.chunks(page_bytes).map(|page| Checksum::of(page, 0)).collect();
+            assert!(transfer.finish().unwrap().checksums().unwrap() == sums && contents(&to, &stream) == expected, "{rows}");
+        }
     }
 
     fn a_forgotten_ticket_still_fences_its_roots(rig) {
