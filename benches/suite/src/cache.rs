@@ -13,7 +13,7 @@ pub(crate) fn run(bench: &Bench) {
     bench.on_gpu("restore-32k/unstaged", |gpu| transfers::restore_from_host(gpu, 8, Some(0)));
     bench.on_gpu("restore-4k", |gpu| transfers::restore_from_host(gpu, 1, None));
     bench.on_gpu("restore-4k/unstaged", |gpu| transfers::restore_from_host(gpu, 1, Some(0)));
-    bench.on_gpu("demote-32k", transfers::demote);
+    bench.on_gpu("demote-32k", |gpu| transfers::demote(bench, gpu));
     bench.on_gpu("restore-device", transfers::restore_from_device);
     bench.on_gpu("restore-hybrid", transfers::restore_hybrid);
     bench.on_gpu("compute-beside-restore", |gpu| compute::beside_restore(bench, gpu));

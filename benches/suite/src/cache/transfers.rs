@@ -1,5 +1,7 @@
 //! Restores and demotions, against one plain copy of as many bytes.
 
+use std::sync::atomic::{AtomicBool, Ordering};
+
 use anyhow::{Result, ensure};
 use memra_cache::{Attention, Builder, Cache, Layout, Model, Place, Pool, Tier};
 use memra_core::{DType, Device, Stream};
@@ -7,7 +9,7 @@ use memra_pinned::{Direction, PinnedBuf};
 use memra_tensor::Root;
 
 use super::engine::{Engine, GIB, PAGE_TOKENS, llama, random};
-use crate::harness::{Figure, medians, seconds};
+use crate::harness::{Bench, Figure, medians, seconds};
 
 const RUNS: usize = 15;
 
@@ -41,6 +43,23 @@ impl PlainCopy {
             // SAFETY: the roots are ours and of one size, and the copy ends before this returns.
             unsafe { self.stream.copy(to, from, self.to.extent().len())? };
             Ok(self.stream.synchronize()?)
+        })
+    }
+
+    /// The longest that this copy takes, made over and over on another thread during `work`.
+    fn slowest_beside<T>(&self, work: impl FnOnce() -> Result<T>) -> Result<f64> {
+        let running = AtomicBool::new(true);
+        std::thread::scope(|threads| {
+            let copier = threads.spawn(|| {
+                let mut slowest = self.seconds()?;
+                while running.load(Ordering::Relaxed) {
+                    slowest = slowest.max(self.seconds()?);
+                }
+                Ok(slowest)
+            });
+            let worked = work();
+            running.store(false, Ordering::Relaxed);
+            worked.and(copier.join().expect("the copies panicked"))
         })
     }
 }
@@ -81,7 +100,7 @@ fn restore(mut engine: Engine, tier: Tier, staging: Option<u64>) -> Result<Figur
 }
 
 /// A new request takes a whole pool that is full of published pages, so all of them go to the host.
-pub(super) fn demote(gpu: &Device) -> Result<Figure> {
+pub(super) fn demote(bench: &Bench, gpu: &Device) -> Result<Figure> {
     let layout = llama(gpu, 8)?;
     let mut engine = Engine::dense(&layout, GIB)?;
     // SAFETY: nothing but the cache touches the pool from here on.
@@ -95,17 +114,24 @@ pub(super) fn demote(gpu: &Device) -> Result<Figure> {
         stream.synchronize()?;
         Ok(table)
     };
-    let demote = || {
+    let fill_the_pool = || -> Result<()> {
         cache.clear();
         cache.settle()?;
         take_the_pool()?.publish(tokens, Place::NONE, stream)?.wait()?;
-        cache.settle()?;
+        Ok(cache.settle()?)
+    };
+    let demote = || {
+        fill_the_pool()?;
         let time = seconds(take_the_pool)?;
         ensure!(cache.stats().host.used_bytes == GIB as u64, "not every page was demoted");
         Ok(time)
     };
     let plain = PlainCopy::new(gpu, GIB, Direction::Download)?;
     let (ours, baseline) = medians(RUNS, demote, || plain.seconds())?;
+    let readback = PlainCopy::new(gpu, 4096, Direction::Download)?;
+    let beside_ours = || fill_the_pool().and_then(|()| readback.slowest_beside(take_the_pool));
+    let stalls = medians(5, beside_ours, || readback.slowest_beside(|| plain.seconds()))?;
+    bench.report("demote-32k/readback", Figure::cost(stalls.0 * 1e6, stalls.1 * 1e6, "us"));
     cache.settle()?;
     let (_table, restored) =
         cache.lookup(&scope, &engine.prompt)?.into_table(Place::NONE, stream)?;

@@ -122,7 +122,10 @@ impl Disk {
             Ok(checksum)
         };
         read().map_err(|flaw| {
-            self.forget(shared, &arrival.entry);
+            // A record outlives a passing refusal, such as for too many open files.
+            if !matches!(&flaw, Flaw::Io(error) if !scan::is_lost(error)) {
+                self.forget(shared, &arrival.entry);
+            }
             flaw.into()
         })
     }

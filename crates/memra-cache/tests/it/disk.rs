@@ -121,6 +121,19 @@ fn a_damaged_file_gives_the_pages_before_it_and_a_counter_and_is_replaced() {
 }
 
 #[test]
+fn a_record_that_cannot_be_opened_for_now_shortens_one_hit_and_is_kept() {
+    let (layout, folder) = (dense(&Device::cpu()), tempdir().unwrap());
+    let (third, aside) =
+        (four_pages(&layout, folder.path()).remove(2), folder.path().join("aside"));
+    let ((cache, scope), mut engine) =
+        (open(on_disk(&layout, folder.path(), 1 << 20)), Engine::new(&layout));
+    fs::rename(&third, &aside).and_then(|()| std::os::unix::fs::symlink(&third, &third)).unwrap();
+    assert_eq!(engine.hit(&cache, &scope, &text(1, 16)), 8);
+    fs::rename(&aside, &third).unwrap();
+    assert_eq!(engine.hit(&cache, &scope, &text(1, 16)), 16);
+}
+
+#[test]
 fn a_read_that_stalls_ends_the_hit_there_in_bounded_time() {
     let (layout, folder) = (dense(&Device::cpu()), tempdir().unwrap());
     let files = four_pages(&layout, folder.path());

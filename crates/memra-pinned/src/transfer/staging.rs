@@ -15,11 +15,18 @@ use super::piece::Entry;
 /// A copy call costs about as much as this many bytes on the link. Shorter stretches are left for
 /// the kernel.
 const SHORTEST_STRETCH: u64 = 256 << 10;
+/// The copy engine stays with one stream until that has to wait, so an engine's own copies would
+/// stand behind a whole transfer. Changing streams after this much lets them in, for 4 microseconds.
+const TURN_BYTES: u64 = 32 << 20;
 const ALIGNMENT: u64 = 256;
 
 #[derive(Debug)]
 pub(super) struct Staging {
+    /// All the copies so far are on this stream, or before it.
     pub(super) stream: Stream,
+    spare: Stream,
+    /// How much more the stream may copy before the spare takes over.
+    allowance: u64,
     memory: DeviceMemory,
     /// For each half, when whatever reads it will have run.
     read: [Option<Event>; 2],
@@ -41,6 +48,8 @@ impl Staging {
     pub(super) fn new(device: &Device, bytes: usize) -> Result<Self> {
         Ok(Self {
             stream: device.stream()?,
+            spare: device.stream()?,
+            allowance: TURN_BYTES,
             memory: device.alloc(bytes)?,
             read: [None, None],
             half: 0,
@@ -105,10 +114,8 @@ impl Staging {
         scatter: impl FnOnce() -> Result<()>,
     ) -> Result<()> {
         self.read[self.half].iter().try_for_each(|read| self.stream.wait(read))?;
-        for (staged, host) in &self.stretches {
-            // SAFETY: the stretch is within the caller's allocation, and fits in this half.
-            unsafe { self.stream.copy(*staged, host.start, (host.end - host.start) as usize)? };
-        }
+        // SAFETY: the caller vouches for the sources.
+        unsafe { self.copy(Direction::Upload)? };
         stream.wait(&self.stream.record()?)?;
         scatter()?;
         self.turn(stream, stream.record()?);
@@ -128,13 +135,37 @@ impl Staging {
         self.read[self.half].iter().try_for_each(|read| stream.wait(read))?;
         gather()?;
         self.stream.wait(&stream.record()?)?;
-        for (staged, host) in &self.stretches {
-            // SAFETY: as for an upload, and the pieces cover the whole stretch.
-            unsafe { self.stream.copy(host.start, *staged, (host.end - host.start) as usize)? };
-        }
+        // SAFETY: the caller vouches for the destinations, and the pieces cover them whole.
+        unsafe { self.copy(Direction::Download)? };
         let landed = self.stream.record()?;
         self.turn(stream, landed.clone());
         Ok(landed)
+    }
+
+    /// # Safety
+    ///
+    /// The planned stretches of host memory must be valid until the copies have run.
+    unsafe fn copy(&mut self, direction: Direction) -> Result<()> {
+        for (mut staged, mut host) in self.stretches.drain(..) {
+            while !host.is_empty() {
+                if self.allowance == 0 {
+                    self.spare.wait(&self.stream.record()?)?;
+                    std::mem::swap(&mut self.stream, &mut self.spare);
+                    self.allowance = TURN_BYTES;
+                }
+                let bytes = self.allowance.min(host.end - host.start);
+                let (to, from) = if direction == Direction::Upload {
+                    (staged, host.start)
+                } else {
+                    (host.start, staged)
+                };
+                // SAFETY: the caller vouches for the host's side, and the stretch fits in this half.
+                unsafe { self.stream.copy(to, from, bytes as usize)? };
+                (staged, host.start) = (staged + bytes, host.start + bytes);
+                self.allowance -= bytes;
+            }
+        }
+        Ok(())
     }
 
     fn turn(&mut self, user: &Stream, read: Event) {

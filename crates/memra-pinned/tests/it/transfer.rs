@@ -3,7 +3,9 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 
 use memra_core::testing::{Fault, Rig, on_every_backend};
 use memra_core::{DType, Device, Stream};
-use memra_pinned::{Checksum, Column, Copier, Direction, Error, Part, Piece, PinnedBuf, Row, Transfer};
+use memra_pinned::{
+    Checksum, Column, Copier, Direction, Error, Part, Piece, PinnedBuf, Row, Transfer,
+};
 use memra_tensor::Root;
 
 use crate::random_bytes;
@@ -113,6 +115,19 @@ on_every_backend! {
             longest.store(0, Ordering::Relaxed);
         }
         assert_eq!(transfer.finish().unwrap().checksums().unwrap(), [Checksum::of(&bytes, 0); 2]);
+    }
+
+    fn a_transfer_long_enough_to_let_other_copies_in_arrives_whole(rig) {
+        let (copier, stream) = (Copier::with_staging(rig.device(), 50 << 20).unwrap(), rig.device().stream().unwrap());
+        let bytes = random_bytes(1, 70 << 20);
+        let from = memory(&stream, false, &bytes);
+        let [host, back] = [true, false].map(|pinned| memory(&stream, pinned, &vec![0; bytes.len()]));
+        for (direction, from, to) in [(Direction::Download, &from, &host), (Direction::Upload, &host, &back)] {
+            let mut transfer = copier.begin(&stream, 1).unwrap();
+            unsafe { transfer.push(direction, Piece::new(0, 0, address(from), bytes.len()).to(address(to))).unwrap() };
+            drop(transfer.finish().unwrap());
+        }
+        assert!(contents(&back, &stream) == bytes);
     }
 
     fn a_grid_of_any_size_moves_or_sums_each_cell(rig) {

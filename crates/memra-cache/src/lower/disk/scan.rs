@@ -69,7 +69,7 @@ fn survey_part(files: &Files, layout: &[u8; 32], names: &[Name]) -> Result<Surve
 }
 
 /// Whether the file has gone, or the disk or its file system has found it damaged.
-fn is_lost(error: &io::Error) -> bool {
+pub(super) fn is_lost(error: &io::Error) -> bool {
     const LOST: [Errno; 5] = [Errno::NOENT, Errno::IO, Errno::NODATA, Errno::BADMSG, Errno::UCLEAN];
     Errno::from_io_error(error).is_some_and(|errno| LOST.contains(&errno))
 }
