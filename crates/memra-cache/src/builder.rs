@@ -87,7 +87,20 @@ impl Builder {
     /// Keeps up to `bytes` in `folder`, which is created if need be and is this cache's alone until
     /// it is dropped. What an earlier cache of the same layout left there is hit again.
     ///
-    /// Entries come back through the host tier, so a hit is at most that large.
+    /// Entries come back through the host tier, so a hit is at most that large. Each model needs a
+    /// [fingerprint](crate::Model::with_fingerprint), or [`Cache::load_model`] refuses it.
+    ///
+    /// ```
+    /// # use memra_cache::{Attention, Cache, Layout, Model};
+    /// # use memra_core::{DType, Device};
+    /// # let layout = Layout::dense(&Device::cpu(), 16, 2, Attention::new(2, 8, DType::F16))?;
+    /// # let folder = tempfile::tempdir()?;
+    /// let cache = Cache::builder(&layout).host_budget(16 << 20).disk(folder.path(), 1 << 30).build()?;
+    /// let scope = cache.load_model(Model::new("llama").with_fingerprint("sha256:9f2c"))?;
+    /// // Look up, restore and store as ever. Then, before exiting:
+    /// cache.flush()?;
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
     pub fn disk(self, folder: impl Into<PathBuf>, bytes: u64) -> Self {
         Self { disk: Some((folder.into(), bytes)), ..self }
     }

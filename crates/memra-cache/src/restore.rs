@@ -47,6 +47,20 @@ struct Request<'a> {
 
 impl Cache {
     /// Starts a batch of restores.
+    ///
+    /// ```
+    /// # use memra_cache::{Cache, Result, Scope, State};
+    /// # use memra_core::Stream;
+    /// # fn admit(cache: &Cache, scope: &Scope, requests: &[(Vec<u32>, State)], stream: &Stream) -> Result<()> {
+    /// let mut batch = cache.batch();
+    /// for (prompt, state) in requests {
+    ///     batch.add(&mut cache.lookup(scope, prompt)?, state)?; // the batch pins the hit too
+    /// }
+    /// for (restored, (prompt, _)) in batch.launch(stream)?.wait()?.iter().zip(requests) {
+    ///     let to_prefill = &prompt[restored.tokens()..];
+    /// }
+    /// # Ok(()) }
+    /// ```
     pub fn batch<'a>(&self) -> RestoreBatch<'a> {
         RestoreBatch::new(&self.shared)
     }

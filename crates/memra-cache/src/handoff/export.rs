@@ -39,6 +39,20 @@ pub struct Exported {
 impl Cache {
     /// Starts writing what the device and host tiers hold to `output`, the most recently used
     /// prompts first, in at most `max_bytes`. The closing record, of 53 bytes, is always written.
+    ///
+    /// ```
+    /// # use memra_cache::{Attention, Cache, Layout, Model};
+    /// # use memra_core::{DType, Device};
+    /// # let layout = Layout::dense(&Device::cpu(), 16, 2, Attention::new(2, 8, DType::F16))?;
+    /// # let [old, new] = [(); 2].map(|()| Cache::builder(&layout).host_budget(1 << 20).build().unwrap());
+    /// let mut bytes = Vec::new(); // or a file, or a socket
+    /// let exported = old.export(&mut bytes, u64::MAX).finish()?;
+    ///
+    /// let scope = new.load_model(Model::new("llama").with_fingerprint("sha256:9f2c"))?;
+    /// let imported = new.import(bytes.as_slice()).finish()?;
+    /// assert!(imported.entries == exported.entries && !imported.cut);
+    /// # Ok::<(), memra_cache::Error>(())
+    /// ```
     pub fn export<W: Write>(&self, output: W, max_bytes: u64) -> Export<W> {
         self.shared.reap();
         Export {
