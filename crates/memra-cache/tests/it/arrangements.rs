@@ -1,6 +1,6 @@
 //! The ways that an engine's memory can be laid out, and the ways that it can be wrong.
 
-use memra_cache::{Arrangement, Error, Layout, Plane, PlaneProblem, State};
+use memra_cache::{Arrangement, Error, Layout, Plane, PlaneProblem, State, Tier};
 use memra_core::testing::on_every_backend;
 use memra_core::{DType, Device, Stream};
 use memra_tensor::{Root, ViewMut};
@@ -86,6 +86,53 @@ on_every_backend! {
                 assert_eq!(lease.restore_and_wait(state.blocks(&TABLE), &stream).unwrap().tokens(), TOKENS);
                 drop(state);
                 assert!(contents(&stream, &target) == to.contents(dim), "{from:?} to {to:?}");
+            }
+        }
+    }
+
+    // Checksums cannot tell where a page was put, and hits this long are listed as a grid.
+    fn long_device_hits_in_one_batch_land_where_each_request_wants_them(rig) {
+        const PAGES: usize = 600;
+        let stream = rig.device().stream().unwrap();
+        let layout = Layout::new(2, (0..4).map(|plane| Plane::rows(format!("p{plane}"), rig.device(), DType::U8, 16))).unwrap();
+        let (cache, scope) = open(sized(&layout, 3 * PAGES as u64, 0));
+        let in_blocks = [[true; 4], [false, false, true, true], [true, false, false, false]];
+        let tables = [7, 11, 13].map(|step| (0..PAGES as u32).map(|page| page * step % PAGES as u32).collect::<Vec<_>>());
+        let memory = |prompt: usize, engine: usize, plane: usize| {
+            let mut pages = vec![Vec::new(); PAGES];
+            for (page, &block) in tables[engine].iter().enumerate() {
+                pages[if in_blocks[engine][plane] { block as usize } else { page }] = bytes_from((prompt, plane, page), 32);
+            }
+            pages.concat()
+        };
+        fn bound<'a>(layout: &Layout, roots: &'a mut [Root; 4], in_blocks: [bool; 4]) -> State<'a> {
+            let mut state = State::new(layout);
+            for (plane, root) in roots.iter_mut().enumerate() {
+                let (shape, arrangement): (&[usize], _) =
+                    if in_blocks[plane] { (&[PAGES, 2, 16], Arrangement::Blocks) } else { (&[2 * PAGES, 16], Arrangement::From(0)) };
+                state.bind_as(plane, root.view_mut(DType::U8, shape).unwrap(), arrangement).unwrap();
+            }
+            state
+        }
+
+        let mut engines = [0, 1, 2].map(|engine| [0, 1, 2, 3].map(|plane| holding(&stream, &memory(engine, engine, plane))));
+        let states: Vec<_> = engines.iter_mut().zip(in_blocks).map(|(roots, in_blocks)| bound(&layout, roots, in_blocks)).collect();
+        let place = |engine: usize| states[engine].blocks(&tables[engine]);
+        for prompt in 0..3 {
+            cache.store(&scope, &text(prompt as u32, 2 * PAGES), place(prompt), &stream).unwrap().wait().unwrap();
+        }
+        let mut batch = cache.batch();
+        for prompt in 0..3 {
+            let mut lease = cache.lookup(&scope, &text(prompt as u32, 2 * PAGES + 1)).unwrap();
+            batch.add(&mut lease, place((prompt + 1) % 3)).unwrap();
+        }
+        let restored = batch.launch(&stream).unwrap().wait().unwrap();
+        drop(states);
+        for (prompt, restored) in restored.iter().enumerate() {
+            assert_eq!(restored.tokens_from(Tier::Device), 2 * PAGES);
+            let engine = (prompt + 1) % 3;
+            for (plane, root) in engines[engine].iter().enumerate() {
+                assert!(contents(&stream, root) == memory(prompt, engine, plane), "prompt {prompt}, plane {plane}");
             }
         }
     }
