@@ -213,7 +213,6 @@ impl Builder {
             shards,
             mover: Mover::new(streams),
             lower,
-            let_go: Default::default(),
             jobs: Default::default(),
             models: Default::default(),
             suspects: Default::default(),

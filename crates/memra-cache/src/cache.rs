@@ -122,7 +122,7 @@ impl Cache {
     /// The counters and contents now.
     pub fn stats(&self) -> Stats {
         self.shared.reap();
-        let (grid, book) = (&self.shared.memory.grid, self.shared.book());
+        let (grid, book) = (&self.shared.memory.grid, self.shared.book.lock());
         let mut stats = book.stats.clone();
         for (level, frame_bytes) in
             Level::BOTH.into_iter().zip([grid.device_frames.iter().sum(), grid.host_frame])
@@ -137,7 +137,7 @@ impl Cache {
     /// Takes the events since the last call. There are none unless [`Builder::events`] asked.
     pub fn take_events(&self) -> CacheEvents {
         self.shared.reap();
-        self.shared.book().journal.take()
+        self.shared.book.lock().journal.take()
     }
 
     pub(crate) fn prompt<'a>(&self, scope: &'a Scope, tokens: &'a [u32]) -> Result<Prompt<'a>> {

@@ -26,16 +26,14 @@ use crate::{Checkpoint, Error, Layout, Place, Result, Tier};
 
 pub(crate) type Clock = Box<dyn Fn() -> Duration + Send + Sync>;
 
-/// Locks are taken in this order: a job's, the mover's, a block table's, the book's, `let_go`. The
-/// rest are held alone. Nothing is copied, waited for or dropped with a [`Hold`] under the book's.
+/// Locks are taken in this order: a job's, the mover's, a block table's, the book's. The rest are
+/// held alone. Nothing is copied, waited for or dropped with a [`Hold`] under the book's.
 pub(crate) struct Shared {
     pub(crate) this: Weak<Self>,
     pub(crate) id: CacheId,
     pub(crate) layout: Layout,
     pub(crate) layout_digest: [u8; 32],
     pub(crate) book: Mutex<Book>,
-    /// Pins whose holds were dropped while the book was busy. [`book`](Self::book) releases them.
-    pub(crate) let_go: Mutex<Vec<NodeId>>,
     pub(crate) clock: Clock,
     pub(crate) memory: Memory,
     pub(crate) shards: Vec<Shard>,
@@ -62,7 +60,6 @@ impl Shared {
         let now = (self.clock)();
         let mut book = self.lock_book_promptly();
         book.now = book.now.max(now);
-        self.let_go.lock().drain(..).for_each(|node| book.unpin(node));
         BookGuard(book)
     }
 
@@ -210,10 +207,7 @@ pub(crate) struct Hold {
 
 impl Drop for Hold {
     fn drop(&mut self) {
-        match self.shared.book.try_lock() {
-            Some(mut book) => book.unpin(self.node),
-            None => self.shared.let_go.lock().push(self.node),
-        }
+        self.shared.lock_book_promptly().unpin(self.node);
     }
 }
 

@@ -14,7 +14,7 @@ impl Cache {
     ///
     /// If an invariant is broken.
     pub fn check_books(&self) -> u64 {
-        self.shared.book().check()
+        self.shared.book.lock().check()
     }
 }
 
