@@ -210,18 +210,4 @@ impl Error {
     }
 }
 
-/// A device's error is always [`Error::Device`], whichever crate met it.
-macro_rules! from_below {
-    ($($($module:ident)::+ => $variant:ident),*) => {$(
-        impl From<$($module)::+::Error> for Error {
-            fn from(error: $($module)::+::Error) -> Self {
-                match error {
-                    $($module)::+::Error::Device(error) => Self::Device(error),
-                    other => Self::$variant(other),
-                }
-            }
-        }
-    )*};
-}
-
-from_below!(memra_pinned => Pinned, memra_tensor => Tensor, memra_pinned::wait => Wait);
+memra_core::errors_from_below!(memra_pinned => Pinned, memra_tensor => Tensor, memra_pinned::wait => Wait);

@@ -80,6 +80,23 @@ pub enum ErrorKind {
     Unavailable,
 }
 
+/// Converts the errors of the crates below into the `Error` in scope, so that a device's error is
+/// always its `Device` variant, whichever crate met it.
+#[doc(hidden)]
+#[macro_export]
+macro_rules! errors_from_below {
+    ($($($module:ident)::+ => $variant:ident),*) => {$(
+        impl From<$($module)::+::Error> for Error {
+            fn from(error: $($module)::+::Error) -> Self {
+                match error {
+                    $($module)::+::Error::Device(error) => Self::Device(error),
+                    other => Self::$variant(other),
+                }
+            }
+        }
+    )*};
+}
+
 impl Error {
     /// What a caller can do about this error.
     pub fn kind(&self) -> ErrorKind {

@@ -116,23 +116,7 @@ impl Error {
     }
 }
 
-impl From<memra_tensor::Error> for Error {
-    fn from(error: memra_tensor::Error) -> Self {
-        match error {
-            memra_tensor::Error::Device(error) => Self::Device(error),
-            other => Self::Tensor(other),
-        }
-    }
-}
-
-impl From<wait::Error> for Error {
-    fn from(error: wait::Error) -> Self {
-        match error {
-            wait::Error::Device(error) => Self::Device(error),
-            other => Self::Wait(other),
-        }
-    }
-}
+memra_core::errors_from_below!(memra_tensor => Tensor, wait => Wait);
 
 pub(crate) fn in_range(what: &'static str, actual: usize, min: u64, max: u64) -> Result<(), Error> {
     let actual = actual as u64;

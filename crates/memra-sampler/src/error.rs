@@ -124,23 +124,7 @@ impl Error {
     }
 }
 
-impl From<memra_tensor::Error> for Error {
-    fn from(error: memra_tensor::Error) -> Self {
-        match error {
-            memra_tensor::Error::Device(error) => Self::Device(error),
-            other => Self::Tensor(other),
-        }
-    }
-}
-
-impl From<wait::Error> for Error {
-    fn from(error: wait::Error) -> Self {
-        match error {
-            wait::Error::Device(error) => Self::Device(error),
-            other => Self::Wait(other),
-        }
-    }
-}
+memra_core::errors_from_below!(memra_tensor => Tensor, wait => Wait);
 
 /// Why one row has no token. Its request is left as it was, and other rows are not affected.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
