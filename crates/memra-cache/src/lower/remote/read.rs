@@ -30,8 +30,8 @@ impl Remote {
         let mut names = vec![owner.name];
         (0..prompt.pages())
             .for_each(|page| names.push(chain(&names[page], &prompt.page_key(page))));
-        let resident_pages = shared.book.lock().find(prompt).pages;
-        let resident = shared.resident_tokens(prompt);
+        let found = shared.book.lock().find(prompt);
+        let (resident_pages, resident) = (found.pages, Hit::best_of(shared, prompt, found).tokens);
         let headers: Vec<_> =
             names[resident_pages + 1..].iter().map(|name| keys.header(name)).collect();
         let pages = resident_pages
