@@ -18,7 +18,7 @@ pub struct CacheEvent {
     pub change: Change,
 }
 
-/// What an [`CacheEvent`] reports.
+/// What a [`CacheEvent`] reports.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Change {

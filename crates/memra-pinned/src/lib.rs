@@ -13,9 +13,9 @@ pub use arena::{Arena, ArenaStats};
 pub use buffer::{Blank, PinnedBuf};
 pub use checksum::Checksum;
 pub use error::{Error, Result};
-// For `memra-cache` alone.
 pub use headroom::Headroom;
 pub use transfer::{Copier, Direction, InFlight, Part, Piece, Transfer};
+// For `memra-cache` alone.
 #[doc(hidden)]
 pub use {
     extents::Extents,
