@@ -10,7 +10,7 @@ use blocks::Claim;
 use memra_core::Stream;
 pub use pool::Pool;
 
-use crate::book::{Book, Frames, Level, Prompt, Role};
+use crate::book::{Book, Frames, Prompt, Role};
 use crate::launch::wait_for;
 use crate::restore::Verdict;
 use crate::shared::{Entry, Shared};
@@ -39,9 +39,7 @@ impl BlockTable {
         restore: &Arc<Verdict>,
     ) -> Result<(Self, u64)> {
         let shared = &lease.shared;
-        let in_pool = entries
-            .iter()
-            .take_while(|entry| entry.level == Level::Device && entry.checkpoint.is_none());
+        let in_pool = entries.iter().take_while(|entry| entry.is_device_page());
         let mut blocks: Vec<u32> = in_pool.flat_map(|entry| entry.frames.iter()).collect();
         let missing = lease.tokens().div_ceil(shared.layout.page_tokens()) - blocks.len();
         let (fresh, last_batch) = shared.take_blocks(missing)?;
@@ -120,11 +118,7 @@ impl BlockTable {
         let draft = shared.draft(prompt, &engine, last_page)?;
         if let Some(draft) = &draft {
             let (mut claim, mut book) = (self.owned.claim.lock(), shared.book.lock());
-            for entry in draft
-                .fresh
-                .iter()
-                .filter(|entry| entry.level == Level::Device && entry.checkpoint.is_none())
-            {
+            for entry in draft.fresh.iter().filter(|entry| entry.is_device_page()) {
                 claim.private.remove(&self.blocks[entry.page]);
             }
             let page = book.page_at(draft.hold.node, usize::MAX);

@@ -14,7 +14,6 @@ use memra_core::{DeviceId, Stream};
 pub use verdict::Restored;
 pub(crate) use verdict::{Outcome, Verdict};
 
-use crate::book::Level;
 use crate::hit::entries_to;
 use crate::launch::{Action, Launch, Way};
 use crate::memory::Located;
@@ -255,9 +254,7 @@ impl<'a> RestoreBatch<'a> {
                 _ => 0,
             };
             for (slot, entry) in (first_slot..).zip(entries).skip(listed) {
-                let in_place = side.pool.is_some()
-                    && entry.level == Level::Device
-                    && entry.checkpoint.is_none();
+                let in_place = side.pool.is_some() && entry.is_device_page();
                 work.push((slot, entry, (side, parts), (!in_place).then(|| shared.locate(entry))));
             }
             first_slot += entries.len();

@@ -250,4 +250,8 @@ impl Entry {
             checkpoint,
         }
     }
+
+    pub(crate) fn is_device_page(&self) -> bool {
+        self.level == Level::Device && self.checkpoint.is_none()
+    }
 }

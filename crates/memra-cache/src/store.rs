@@ -4,7 +4,7 @@ use std::sync::{Arc, OnceLock};
 
 use memra_core::Stream;
 
-use crate::book::{Admitted, Key, Level, Offer, Prompt, Refusal, Role};
+use crate::book::{Admitted, Key, Offer, Prompt, Refusal, Role};
 use crate::launch::{Action, Flight, Launch, Way};
 use crate::restore::Verdict;
 use crate::shared::{Entry, Hold, Shared};
@@ -250,9 +250,7 @@ impl Shared {
                 launch.device_pages(self, 0, &draft.fresh, parts, Way::Store)
             })?;
             for (slot, entry) in draft.fresh.iter().enumerate().skip(listed) {
-                let in_place = engine.pool.is_some()
-                    && entry.level == Level::Device
-                    && entry.checkpoint.is_none();
+                let in_place = engine.pool.is_some() && entry.is_device_page();
                 let located = (!in_place).then(|| self.locate(entry));
                 let action = located
                     .as_ref()

@@ -26,13 +26,9 @@ impl Launch<'_> {
         parts: &[PageSlot<'_>],
         way: Way,
     ) -> Result<usize> {
-        let is_device_page =
-            |entry: &&Entry| entry.level == Level::Device && entry.checkpoint.is_none();
-        let pages = &entries[..entries.iter().take_while(is_device_page).count()];
+        let pages = &entries[..entries.iter().take_while(|entry| entry.is_device_page()).count()];
         let in_place = shared.memory.pool().is_some();
-        let ordered = |engine, cached| {
-            if way == Way::Restore && !in_place { (cached, engine) } else { (engine, cached) }
-        };
+        let from_cache = way == Way::Restore && !in_place;
         for parts in parts
             .chunk_by(|a, b| a.shard == b.shard && a.is_indexed_like(b))
             .filter(|_| !pages.is_empty())
@@ -52,15 +48,17 @@ impl Launch<'_> {
                         self.page(slot, entry.page, parts, Action::Store(Level::Device, located))?
                     }
                     _ => {
-                        let ([from, _], [to, _]) =
-                            ordered([first.place(entry.page), 0], [cached, 0]);
+                        let engine = first.place(entry.page);
+                        let (from, to) =
+                            if from_cache { (cached, engine) } else { (engine, cached) };
                         rows.push(Row::new(slot, from, to));
                     }
                 }
             }
             let column = |part: &PageSlot<'_>| {
                 let cached = if in_place { [0; 2] } else { [part.offset - first.offset, 1] };
-                let (from, to) = ordered([part.base, part.step], cached);
+                let engine = [part.base, part.step];
+                let (from, to) = if from_cache { (cached, engine) } else { (engine, cached) };
                 Column { from, to, position: part.offset, bytes: part.bytes }
             };
             let columns: Vec<_> = parts.iter().map(column).collect();
