@@ -215,7 +215,7 @@ impl Builder {
             lower,
             jobs: Default::default(),
             models: Default::default(),
-            suspects: Default::default(),
+            guards: Default::default(),
             unreleased: Default::default(),
             lost: Default::default(),
         });

@@ -16,6 +16,7 @@ use crate::{Cache, Checkpoint, Result, Scope};
 pub struct Lease {
     pub(crate) shared: Arc<Shared>,
     pub(crate) scope: Scope,
+    pub(crate) prompt: Arc<[u32]>,
     /// On the hit's last entry.
     pub(crate) hold: Option<Hold>,
     pub(crate) hit: Hit,
@@ -56,6 +57,7 @@ impl Cache {
         Ok(Lease {
             shared: shared.clone(),
             scope: scope.clone(),
+            prompt: prompt.tokens.into(),
             hold,
             promised: hit.tokens,
             hit,
@@ -80,6 +82,7 @@ impl Lease {
         Self {
             shared: hold.shared.clone(),
             scope: scope.clone(),
+            prompt: Arc::new([]),
             hold: Some(hold),
             promised: tokens,
             hit,

@@ -12,7 +12,7 @@ pub use pool::Pool;
 
 use crate::book::{Book, Frames, Prompt, Role};
 use crate::launch::wait_for;
-use crate::restore::Verdict;
+use crate::restore::{Dependency, Verdict};
 use crate::shared::{Entry, Shared};
 use crate::table::NodeId;
 use crate::{Error, Lease, Place, Result, Scope, Stored, Ticket, Tier};
@@ -161,13 +161,13 @@ impl BlockTable {
 
     /// Returns the restore's verdict if it is still to come. `may_cut` lets a failure that the
     /// engine knows of shorten the table, instead of being an error.
-    fn screen_restore(&mut self, may_cut: bool) -> Result<Option<Arc<Verdict>>> {
+    fn screen_restore(&mut self, may_cut: bool) -> Result<Vec<Dependency>> {
         let failure = self
             .restore
             .as_ref()
             .filter(|verdict| may_cut && verdict.is_forgiven())
             .and_then(|verdict| verdict.outcome.get());
-        if let Some(outcome) = failure.filter(|outcome| outcome.failed) {
+        if let Some(outcome) = failure.filter(|outcome| outcome.failure.is_some()) {
             let pages = outcome.tokens().div_ceil(self.shared.layout.page_tokens());
             self.blocks.truncate(pages);
             let (mut claim, mut book) = (self.owned.claim.lock(), self.shared.book.lock());
@@ -179,8 +179,7 @@ impl BlockTable {
             }
             self.restore = None;
         }
-        self.restore = self.shared.screen(self.restore.clone())?;
-        Ok(self.restore.clone())
+        self.shared.screen(self.restore.iter().map(Dependency::on).collect())
     }
 }
 

@@ -1,5 +1,6 @@
 //! Copying hits into the engine's memory, and verifying them.
 
+mod guard;
 mod landing;
 mod layers;
 mod verdict;
@@ -8,11 +9,13 @@ use std::collections::{BTreeSet, HashSet};
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
+use guard::Guard;
+pub(crate) use guard::{Dependency, Guards};
 use landing::Landing;
 pub use layers::Layers;
 use memra_core::{DeviceId, Stream};
 pub use verdict::Restored;
-pub(crate) use verdict::{Outcome, Verdict};
+pub(crate) use verdict::{Failure, Outcome, Verdict};
 
 use crate::hit::entries_to;
 use crate::launch::{Action, Launch, Way};
@@ -92,14 +95,14 @@ impl Lease {
         place: impl Into<Place<'a>>,
         streams: impl AsRef<[Stream]>,
     ) -> Result<Restored> {
-        let (place, mut failed) = (place.into(), false);
+        let (place, mut failed) = (place.into(), None);
         loop {
             let mut restored = self.restore(place, &streams)?.wait()?;
             if !restored.failed() || self.truncate(usize::MAX) <= restored.outcome.tokens() {
-                restored.outcome.failed |= failed;
+                restored.outcome.failure = restored.outcome.failure.or(failed);
                 return Ok(restored);
             }
-            failed = true;
+            failed = restored.outcome.failure;
         }
     }
 
@@ -174,13 +177,16 @@ impl<'a> RestoreBatch<'a> {
             return Err(Error::SameMemory);
         }
         self.moved_in = entries.iter().map(|entry| entry.moved_in).fold(self.moved_in, u64::max);
+        let verdict = Arc::default();
+        let guard =
+            table.is_none().then(|| Guard::new(&lease.scope, &lease.prompt, &engine, &verdict));
         Ok(Landing {
             entries,
             tokens: lease.tokens(),
-            shortened: lease.tokens() < lease.promised,
+            promised: lease.promised,
             hold,
-            verdict: Arc::default(),
-            memory,
+            verdict,
+            guard,
             blocks: None,
         })
     }

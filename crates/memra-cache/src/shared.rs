@@ -6,7 +6,7 @@ use std::ops::{Deref, DerefMut};
 use std::sync::{Arc, OnceLock, Weak};
 use std::time::{Duration, Instant};
 
-use memra_core::{DeviceId, Stream};
+use memra_core::Stream;
 use memra_pinned::wait::Completions;
 use memra_pinned::{Checksum, Copier};
 use parking_lot::{Mutex, MutexGuard};
@@ -18,7 +18,7 @@ use crate::lower::Lower;
 use crate::memory::{Located, Memory};
 use crate::mover::Mover;
 use crate::paged::Blocks;
-use crate::restore::Verdict;
+use crate::restore::Guards;
 use crate::scope::{CacheId, Generation};
 use crate::state::EngineSide;
 use crate::table::NodeId;
@@ -42,8 +42,7 @@ pub(crate) struct Shared {
     pub(crate) jobs: Mutex<VecDeque<Arc<Job>>>,
     /// The current generation of each model, by name.
     pub(crate) models: Mutex<HashMap<String, Arc<Generation>>>,
-    /// Restores whose result their engine has not seen, by the memory that they wrote.
-    pub(crate) suspects: Mutex<HashMap<(DeviceId, u64), Arc<Verdict>>>,
+    pub(crate) guards: Guards,
     /// Blocks of dropped tables whose streams could not be marked at the time.
     pub(crate) unreleased: Mutex<Vec<Arc<Blocks>>>,
     pub(crate) lost: OnceLock<memra_core::Error>,

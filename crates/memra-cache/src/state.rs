@@ -1,5 +1,6 @@
 //! The engine's own memory.
 
+mod footprint;
 mod geometry;
 mod side;
 
@@ -9,6 +10,7 @@ use std::marker::PhantomData;
 use memra_core::DType;
 use memra_tensor::{KeepAlive, View, ViewMut};
 
+pub(crate) use footprint::Footprint;
 pub use geometry::Arrangement;
 pub(crate) use geometry::{Geometry, Run};
 pub(crate) use side::{Access, EngineSide, PageSlot};

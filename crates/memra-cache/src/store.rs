@@ -6,7 +6,7 @@ use memra_core::Stream;
 
 use crate::book::{Admitted, Key, Offer, Prompt, Refusal, Role};
 use crate::launch::{Action, Flight, Launch, Way};
-use crate::restore::Verdict;
+use crate::restore::Dependency;
 use crate::shared::{Entry, Hold, Shared};
 use crate::state::{Access, EngineSide};
 use crate::table::NodeId;
@@ -66,7 +66,8 @@ impl Cache {
         let (shared, prompt) = (&self.shared, self.prompt(scope, tokens)?);
         let (engine, streams) =
             (shared.engine(place.into(), None)?, shared.streams(streams.as_ref())?);
-        let verdict = shared.screen(shared.suspect(&engine))?;
+        let verdict =
+            shared.screen(shared.guards.dependencies(scope, tokens, prompt.position(), &engine))?;
         let draft = shared.draft(prompt, &engine, None)?;
         shared.write(draft, &engine, &streams, verdict)
     }
@@ -85,23 +86,12 @@ impl Cache {
         let shared = &self.shared;
         let (engine, streams) =
             (shared.engine(place.into(), None)?, shared.streams(streams.as_ref())?);
-        let verdict = shared.screen(shared.suspect(&engine))?;
+        let verdict = shared.screen(shared.guards.dependencies(scope, &[], position, &engine))?;
         shared.park(scope, position, &engine, &streams, verdict)
     }
 }
 
 impl Shared {
-    /// The restore into this memory that the engine has not yet been told the result of.
-    fn suspect(&self, engine: &EngineSide<'_>) -> Option<Arc<Verdict>> {
-        let memory = engine.identity()?;
-        let verdict = self.suspects.lock().get(&memory)?.clone();
-        if verdict.is_forgiven() {
-            self.acquit(memory, &verdict);
-            return None;
-        }
-        Some(verdict)
-    }
-
     /// Checks the engine's memory, then makes room. `None` if the model has been reloaded, or if
     /// the page that a block table `builds_on` has been dropped: its blocks are that page's still.
     pub(crate) fn draft(
@@ -145,7 +135,7 @@ impl Shared {
         draft: Option<Draft>,
         engine: &EngineSide<'_>,
         streams: &[Stream],
-        verdict: Option<Arc<Verdict>>,
+        verdict: Vec<Dependency>,
     ) -> Result<Ticket<Stored>> {
         let Some(draft) = draft else { return Ok(Ticket::ready(Stored::default())) };
         self.fill(draft, engine, streams, verdict, Ok)
@@ -157,7 +147,7 @@ impl Shared {
         position: usize,
         engine: &EngineSide<'_>,
         streams: &[Stream],
-        verdict: Option<Arc<Verdict>>,
+        verdict: Vec<Dependency>,
     ) -> Result<Ticket<Lease>> {
         scope.check(&self.id)?;
         Error::check_limit("a parked request's length in tokens", position, Self::MAX_TOKENS)?;
@@ -191,17 +181,18 @@ impl Shared {
         draft: Draft,
         engine: &EngineSide<'_>,
         streams: &[Stream],
-        verdict: Option<Arc<Verdict>>,
+        verdict: Vec<Dependency>,
         present: impl FnOnce(Stored) -> Result<T> + Send + 'static,
     ) -> Result<Ticket<T>> {
         let flight = self.copy_in(&draft, engine, streams).inspect_err(|_| self.abandon(&draft))?;
         let (shared, result) = (draft.hold.shared.clone(), Arc::new(OnceLock::new()));
         let (pending, landed) = (
-            verdict.as_ref().map_or(Vec::new(), |verdict| verdict.pending().to_vec()),
+            verdict.iter().flat_map(|on| on.verdict.pending()).cloned().collect::<Vec<_>>(),
             result.clone(),
         );
         let job = self.start_job(flight, &pending, move |shared, checksums| {
-            let sound = verdict.is_none_or(|verdict| verdict.verified(shared));
+            verdict.iter().filter_map(|on| on.verdict.job.get()).for_each(|job| job.settle(shared));
+            let sound = verdict.iter().all(|on| on.is_sound() == Some(true));
             let Some(checksums) = checksums.filter(|_| sound) else {
                 return shared.abandon(&draft);
             };

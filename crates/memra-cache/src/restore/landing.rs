@@ -2,10 +2,9 @@
 
 use std::sync::Arc;
 
-use memra_core::DeviceId;
 use memra_pinned::Checksum;
 
-use super::{Outcome, Restored, Verdict};
+use super::{Failure, Guard, Outcome, Restored, Verdict};
 use crate::book::{Level, NodeRef, Role};
 use crate::hit::{Hit, tokens_by_tier};
 use crate::launch::Flight;
@@ -18,12 +17,11 @@ use crate::{Ticket, Tier};
 pub(super) struct Landing {
     pub(super) entries: Vec<Entry>,
     pub(super) tokens: usize,
-    /// Part of the hit was dropped between the lookup and the restore.
-    pub(super) shortened: bool,
+    /// More than `tokens` if part of the hit was dropped between the lookup and the restore.
+    pub(super) promised: usize,
     pub(super) hold: Option<Hold>,
     pub(super) verdict: Arc<Verdict>,
-    /// The identity of a copying engine's memory.
-    pub(super) memory: Option<(DeviceId, u64)>,
+    pub(super) guard: Option<Guard>,
     /// A paged engine's blocks, and their order.
     pub(super) blocks: Option<(Arc<Blocks>, Vec<u32>)>,
 }
@@ -31,17 +29,12 @@ pub(super) struct Landing {
 pub(super) fn await_landing<T: Send + 'static>(
     shared: &Arc<Shared>,
     flight: Flight,
-    landings: Vec<Landing>,
+    mut landings: Vec<Landing>,
     present: fn(Vec<Restored>) -> T,
 ) -> Ticket<T> {
     let verdicts: Vec<_> = landings.iter().map(|landing| landing.verdict.clone()).collect();
     let to_promote: Vec<NodeRef> = landings.iter().filter_map(Landing::promotable).collect();
-    let mut suspects = shared.suspects.lock();
-    let replaced: Vec<_> = landings
-        .iter()
-        .map(|landing| suspects.insert(landing.memory?, landing.verdict.clone()))
-        .collect();
-    drop((suspects, replaced));
+    let guards: Vec<_> = landings.iter_mut().filter_map(|landing| landing.guard.take()).collect();
 
     let job = shared.start_job(flight, &[], move |shared, checksums| {
         let mut checksums = checksums.as_deref();
@@ -51,6 +44,7 @@ pub(super) fn await_landing<T: Send + 'static>(
         }
     });
     verdicts.iter().for_each(|verdict| drop(verdict.job.set(job.clone())));
+    guards.into_iter().for_each(|guard| shared.guards.add(guard));
     let shared = shared.clone();
     Ticket::new(job.completions.clone(), move |landed| {
         shared.collect(&job);
@@ -76,7 +70,10 @@ impl Landing {
 
     fn land(self, shared: &Shared, checksums: Option<&[Checksum]>) {
         let Some(checksums) = checksums else {
-            let _ = self.verdict.outcome.set(Outcome { failed: true, ..Outcome::default() });
+            let _ = self
+                .verdict
+                .outcome
+                .set(Outcome { failure: Some(Failure { start: 0, end: 0 }), ..Outcome::default() });
             return;
         };
         let verified = |(entry, &sum): (&Entry, &Checksum)| {
@@ -84,15 +81,22 @@ impl Landing {
         };
         let results: Vec<Option<bool>> = self.entries.iter().zip(checksums).map(verified).collect();
         let good = results.iter().take_while(|&&result| result == Some(true)).count();
-        let failed = good < self.entries.len() || self.shortened;
+        let failed = good < self.entries.len() || self.tokens < self.promised;
         let tokens = if good < self.entries.len() {
             Hit::tokens_without_checkpoint(shared, good, self.tokens - 1)
         } else {
             self.tokens
         };
+        let page_tokens = shared.layout.page_tokens();
+        let start = match self.entries.get(good) {
+            Some(Entry { checkpoint: Some(checkpoint), .. }) => checkpoint.tokens.start,
+            Some(_) => good * page_tokens,
+            None => self.tokens,
+        };
+        let reach = if shared.layout.needs_checkpoint() { usize::MAX } else { start + page_tokens };
         let outcome = Outcome {
             by_tier: tokens_by_tier(&self.entries, tokens, shared.layout.page_tokens()),
-            failed,
+            failure: failed.then_some(Failure { start, end: reach.min(self.promised) }),
         };
 
         if let Some((blocks, table)) = &self.blocks {
@@ -126,9 +130,6 @@ impl Landing {
         tracing::debug!(tokens, failed, "a restore landed");
 
         let _ = self.verdict.outcome.set(outcome);
-        if let Some(memory) = self.memory.filter(|_| !failed) {
-            shared.acquit(memory, &self.verdict);
-        }
     }
 }
 
@@ -149,14 +150,6 @@ impl Shared {
         drop(book);
         if let Err(error) = self.moves_through(last_batch) {
             tracing::warn!(%error, "a promotion could not be queued");
-        }
-    }
-
-    /// Lifts the suspicion that `verdict` put on `memory`.
-    pub(crate) fn acquit(&self, memory: (DeviceId, u64), verdict: &Arc<Verdict>) {
-        let mut suspects = self.suspects.lock();
-        if suspects.get(&memory).is_some_and(|suspect| Arc::ptr_eq(suspect, verdict)) {
-            suspects.remove(&memory);
         }
     }
 }

@@ -5,6 +5,7 @@ use std::sync::{Arc, OnceLock};
 
 use memra_pinned::wait::Completion;
 
+use super::Dependency;
 use crate::job::Job;
 use crate::shared::Shared;
 use crate::{Error, Result, Tier};
@@ -20,7 +21,16 @@ pub struct Restored {
 #[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct Outcome {
     pub(crate) by_tier: [usize; 4],
-    pub(crate) failed: bool,
+    pub(crate) failure: Option<Failure>,
+}
+
+/// Where a restore went wrong, in tokens.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Failure {
+    /// The first token whose memory is not as promised.
+    pub(crate) start: usize,
+    /// How far a prompt must agree with the restored one to make use of that memory.
+    pub(crate) end: usize,
 }
 
 impl Outcome {
@@ -46,7 +56,7 @@ impl Restored {
     /// Whether fewer tokens are good than were leased: an entry failed its check, or was purged or
     /// replaced since the lookup or the last [`truncate`](crate::Lease::truncate).
     pub fn failed(&self) -> bool {
-        self.outcome.failed
+        self.outcome.failure.is_some()
     }
 }
 
@@ -72,22 +82,20 @@ impl Verdict {
         self.job.get().map_or(&[], |job| &job.completions)
     }
 
-    /// Blocks until the restore has been verified.
-    pub(crate) fn verified(&self, shared: &Shared) -> bool {
-        self.job.get().into_iter().for_each(|job| job.settle(shared));
-        self.outcome.get().is_some_and(|outcome| !outcome.failed)
+    /// Whether no store need depend on it any more.
+    pub(crate) fn is_harmless(&self) -> bool {
+        self.outcome.get().is_some_and(|outcome| outcome.failure.is_none() || self.is_forgiven())
     }
 }
 
 impl Shared {
-    /// Refuses state from a restore that failed, and returns the verdict if it is still to come.
-    pub(crate) fn screen(&self, verdict: Option<Arc<Verdict>>) -> Result<Option<Arc<Verdict>>> {
-        let Some(verdict) = verdict else { return Ok(None) };
-        match verdict.outcome.get() {
-            None if verdict.job.get().is_some() => Ok(Some(verdict)),
-            Some(outcome) if !outcome.failed => Ok(None),
-            _ => Err(self.refuse_unverified()),
+    /// Refuses state from a restore that failed, and returns those whose result is still to come.
+    pub(crate) fn screen(&self, mut on: Vec<Dependency>) -> Result<Vec<Dependency>> {
+        if on.iter().any(|dependency| dependency.is_sound() == Some(false)) {
+            return Err(self.refuse_unverified());
         }
+        on.retain(|dependency| dependency.is_sound() != Some(true));
+        Ok(on)
     }
 
     pub(crate) fn refuse_unverified(&self) -> Error {

@@ -127,6 +127,11 @@ impl Geometry {
         self.fragments.len().saturating_mul(self.fragment_bytes)
     }
 
+    /// How many rows a block has, if the view is in blocks.
+    pub(crate) fn block_rows(&self) -> Option<usize> {
+        (self.arrangement == Arrangement::Blocks).then_some(self.rows)
+    }
+
     pub(crate) fn block_address(&self, block: u32) -> u64 {
         self.address.wrapping_add(u64::from(block).wrapping_mul(self.block_stride))
     }

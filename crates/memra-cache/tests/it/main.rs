@@ -10,6 +10,7 @@ mod disk;
 mod engine;
 mod failures;
 mod format;
+mod guards;
 mod handoff;
 mod hints;
 mod index;
