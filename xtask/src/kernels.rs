@@ -1,4 +1,5 @@
-//! Compiles `kernels/*.cu` to PTX inside the crates that load it.
+//! Compiles `kernels/*.cu` to PTX inside the crates that load it, and checks that later cards
+//! can assemble it.
 //!
 //! A source names its crate in a line `// Loaded by: memra-NAME`, and may add nvcc flags in a line
 //! `// Flags: ...`. Each PTX file starts with a hash of the source, its headers and the flags.
@@ -14,6 +15,9 @@ use sha2::{Digest, Sha256};
 use crate::workspace_root;
 
 const ARCHITECTURES: [&str; 2] = ["sm_80", "sm_90"];
+/// The driver compiles the PTX for these cards, each from the build that Memra would load there.
+const LATER_CARDS: [(&str, &str); 4] =
+    [("sm_86", "sm_80"), ("sm_89", "sm_80"), ("sm_100", "sm_90"), ("sm_120", "sm_90")];
 /// A newer nvcc emits PTX that drivers from 550 on cannot all load.
 const NVCC_RELEASE: &str = "release 12.4";
 
@@ -22,24 +26,58 @@ pub(crate) struct Options {
     /// The compiler, which must be from CUDA 12.4.
     #[arg(long, env = "NVCC", default_value = "nvcc")]
     nvcc: PathBuf,
+    /// The assembler that checks the PTX for later cards, which must be from CUDA 12.8 or later.
+    #[arg(long, env = "PTXAS", default_value = "ptxas")]
+    ptxas: PathBuf,
+    /// Compile nothing, and so need no nvcc: fail if any PTX is stale or does not assemble.
+    #[arg(long)]
+    check: bool,
 }
 
 pub(crate) fn run(options: &Options) -> Result<()> {
-    let version = Command::new(&options.nvcc).arg("--version").output().with_context(|| {
-        format!("cannot run {}: see docs/gpu-testing.md for getting it", options.nvcc.display())
-    })?;
-    let version = String::from_utf8_lossy(&version.stdout);
-    ensure!(version.contains(NVCC_RELEASE), "nvcc must be {NVCC_RELEASE}, not:\n{version}");
-    for build in builds(workspace_root())?.iter().filter(|build| build.is_stale()) {
+    let builds = builds(workspace_root())?;
+    for build in builds.iter().filter(|build| build.is_stale()) {
+        ensure!(!options.check, "{} is stale", build.output.display());
+        let version = ask(&options.nvcc, "--version")?;
+        ensure!(version.contains(NVCC_RELEASE), "nvcc must be {NVCC_RELEASE}, not:\n{version}");
         build.compile(&options.nvcc)?;
         eprintln!("Compiled {}", build.output.display());
     }
+    let known = ask(&options.ptxas, "--help")?;
+    for (card, architecture) in LATER_CARDS {
+        ensure!(
+            known.contains(&format!("'{card}'")),
+            "the PTX is up to date but unchecked: {} does not know {card}, so set PTXAS to that of \
+             CUDA 12.8 or later (see docs/gpu-testing.md)",
+            options.ptxas.display()
+        );
+        let mut loaded = builds.iter().filter(|build| build.architecture == architecture);
+        loaded.try_for_each(|build| assemble(&options.ptxas, &build.output, card))?;
+        eprintln!("Every kernel assembles for {card}");
+    }
+    Ok(())
+}
+
+/// What a tool of the CUDA toolkit prints for `flag`.
+fn ask(tool: &Path, flag: &str) -> Result<String> {
+    let answer = Command::new(tool).arg(flag).output().with_context(|| {
+        format!("cannot run {}: see docs/gpu-testing.md for getting it", tool.display())
+    })?;
+    Ok(String::from_utf8_lossy(&answer.stdout).into_owned())
+}
+
+fn assemble(ptxas: &Path, ptx: &Path, card: &str) -> Result<()> {
+    let scratch = tempfile::tempdir()?;
+    let mut command = Command::new(ptxas);
+    command.args(["--gpu-name", card]).arg(ptx).arg("-o").arg(scratch.path().join("cubin"));
+    ensure!(command.status()?.success(), "{} does not assemble for {card}", ptx.display());
     Ok(())
 }
 
 /// One source, for one architecture.
 struct Build {
     source: PathBuf,
+    architecture: &'static str,
     flags: Vec<String>,
     output: PathBuf,
     stamp: String,
@@ -82,6 +120,7 @@ fn builds(root: &Path) -> Result<Vec<Build>> {
             sources.values().for_each(|text| hash.update(Sha256::digest(text)));
             builds.push(Build {
                 source: folder.join(&file),
+                architecture,
                 flags: flags.split_whitespace().map(str::to_owned).collect(),
                 output: root.join(format!("crates/{}/ptx/{name}.{architecture}.ptx", owner.trim())),
                 stamp: format!(

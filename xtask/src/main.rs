@@ -13,7 +13,7 @@ use clap::Parser;
 #[derive(Debug, Parser)]
 #[command(bin_name = "cargo xtask")]
 enum Task {
-    /// Compile kernels/*.cu to the PTX that is checked in.
+    /// Compile kernels/*.cu to the PTX that is checked in, and assemble it for later cards.
     Kernels(kernels::Options),
     /// Run the GPU tests, or bundle them for a host with no Rust toolchain.
     GpuTest(gpu_test::Options),
