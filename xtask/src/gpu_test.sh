@@ -37,12 +37,14 @@ has_nccl() {
   PATH=$PATH:/sbin ldconfig -p | grep -q 'libnccl\.so\.2 '
 }
 
-ran=0 failed=() not_run=()
+ran=0 fallbacks=0 failed=() not_run=()
 for suite in "${suites[@]}"; do
   runnable=()
   while read -r name; do
     if [[ $name != *"$filter"* ]]; then
       continue
+    elif [[ $name == *gpu_fallback_* && $filter != *fallback* ]]; then
+      fallbacks=$((fallbacks + 1))
     elif [[ $name == *two_cards* && $cards -lt 2 ]]; then
       not_run+=("$name (needs two cards)")
     elif [[ $name == *torch* ]] && ! python3 -c 'import torch' 2>/dev/null; then
@@ -62,6 +64,7 @@ for suite in "${suites[@]}"; do
 done
 
 [ ${#not_run[@]} = 0 ] || printf 'not run: %s\n' "${not_run[@]}"
+[ $fallbacks = 0 ] || echo "left out: $fallbacks tests of other machines' paths, which the filter 'fallback' runs"
 if [ ${#failed[@]} != 0 ] || [ $ran = 0 ]; then
   echo "gpu-test FAIL: ${failed[*]:-no test matched}"
   exit 1

@@ -5,10 +5,11 @@ use std::marker::PhantomData;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use crate::cuda::sys::CUdevice_attribute as Attribute;
+use crate::cuda::sys::DeviceAttribute as Attribute;
 use crate::cuda::{self, Context, Current, call, output};
 use crate::event::EventPool;
-use crate::{Error, Result};
+use crate::stream::word::WordKernel;
+use crate::{Abilities, Error, Result};
 
 /// A place where memory lives and work runs: a CUDA context, or the host.
 ///
@@ -24,6 +25,10 @@ struct Inner {
     id: DeviceId,
     backend: Backend,
     events: EventPool,
+    /// Present on CUDA.
+    abilities: Option<Abilities>,
+    /// Present where streams cannot write words. A card too old for it fails only when it is used.
+    word_kernel: Option<Result<WordKernel>>,
 }
 
 pub(crate) enum Backend {
@@ -78,12 +83,36 @@ impl Device {
 
     fn from_context(context: Context) -> Result<Self> {
         let id = DeviceId(Id::Cuda { ordinal: context.card as u32, context: context.id()? });
-        Ok(Self::new(id, Backend::Cuda(Arc::new(context))))
+        let abilities = Abilities::of(&context)?;
+        Ok(Self::with_context(id, Arc::new(context), abilities))
+    }
+
+    fn with_context(id: DeviceId, context: Arc<Context>, abilities: Abilities) -> Self {
+        // Loading a kernel can wait for the device, so it is not left until the first word. The
+        // kernel holds a handle of its own, since holding this one would make a cycle.
+        let load = || WordKernel::load(&Self::new(id, Backend::Cuda(context.clone())));
+        let word_kernel = (!abilities.stream_writes).then(load);
+        let (backend, events) = (Backend::Cuda(context), EventPool::default());
+        let inner = Inner { id, backend, events, abilities: Some(abilities), word_kernel };
+        Self { inner: Arc::new(inner), baseline_kernels: false }
     }
 
     pub(crate) fn new(id: DeviceId, backend: Backend) -> Self {
         let events = EventPool::default();
-        Self { inner: Arc::new(Inner { id, backend, events }), baseline_kernels: false }
+        let inner = Inner { id, backend, events, abilities: None, word_kernel: None };
+        Self { inner: Arc::new(inner), baseline_kernels: false }
+    }
+
+    /// How this machine pins memory and writes words. `None` on the host.
+    #[doc(hidden)]
+    pub fn abilities(&self) -> Option<Abilities> {
+        self.inner.abilities
+    }
+
+    /// The same CUDA context, but acting as on another machine, so that this one can test it.
+    #[cfg(feature = "testing")]
+    pub(crate) fn with_abilities(&self, abilities: Abilities) -> Result<Self> {
+        Ok(Self::with_context(self.id(), self.context()?.clone(), abilities))
     }
 
     /// The same device, but loading the sm_80 build of every kernel, so that a newer card can
@@ -127,8 +156,8 @@ impl Device {
     #[doc(hidden)]
     pub fn architecture(&self) -> Result<u32> {
         let context = self.context()?;
-        let major = context.attribute(Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)?;
-        let minor = context.attribute(Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)?;
+        let major = context.attribute(Attribute::ComputeCapabilityMajor)?;
+        let minor = context.attribute(Attribute::ComputeCapabilityMinor)?;
         let newest = if self.baseline_kernels { 80 } else { u32::MAX };
         Ok(newest.min(major * 10 + minor))
     }
@@ -136,7 +165,7 @@ impl Device {
     /// How many streaming multiprocessors the card has.
     #[doc(hidden)]
     pub fn multiprocessors(&self) -> Result<u32> {
-        self.context()?.attribute(Attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)
+        self.context()?.attribute(Attribute::MultiprocessorCount)
     }
 
     /// Makes this device's context the thread's current one until the guard is dropped.
@@ -204,6 +233,11 @@ impl Device {
 
     pub(crate) fn events(&self) -> &EventPool {
         &self.inner.events
+    }
+
+    pub(crate) fn word_kernel(&self) -> Result<Option<&WordKernel>> {
+        let loaded = self.inner.word_kernel.as_ref();
+        loaded.map(|kernel| kernel.as_ref().map_err(Error::clone)).transpose()
     }
 
     pub(crate) fn context(&self) -> Result<&Arc<Context>> {

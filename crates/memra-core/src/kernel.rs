@@ -89,7 +89,7 @@ impl Kernel {
     /// Asks for clusters beyond the portable 8 blocks, and returns the largest that the card can
     /// run with `shape`'s threads and shared memory. Needs sm_90.
     pub fn allow_large_clusters(&self, shape: Launch) -> Result<u32> {
-        let large = sys::CUfunction_attribute::CU_FUNC_ATTRIBUTE_NON_PORTABLE_CLUSTER_SIZE_ALLOWED;
+        let large = sys::FunctionAttribute::NonPortableClusterSizeAllowed;
         let config = shape.config(std::ptr::null_mut(), &mut []);
         // SAFETY: the kernel is alive, and the second call writes one number.
         let largest = self.module.0.device.context()?.with(|| unsafe {
@@ -138,22 +138,14 @@ impl Launch {
         self
     }
 
-    fn config(
-        self,
-        stream: sys::CUstream,
-        with: &mut [sys::CUlaunchAttribute],
-    ) -> sys::CUlaunchConfig {
-        sys::CUlaunchConfig {
-            gridDimX: self.blocks,
-            gridDimY: 1,
-            gridDimZ: 1,
-            blockDimX: self.threads,
-            blockDimY: 1,
-            blockDimZ: 1,
-            sharedMemBytes: self.shared_bytes,
-            hStream: stream,
-            attrs: with.as_mut_ptr(),
-            numAttrs: with.len() as u32,
+    fn config(self, stream: sys::CUstream, with: &mut [sys::LaunchAttribute]) -> sys::LaunchConfig {
+        sys::LaunchConfig {
+            grid: [self.blocks, 1, 1],
+            block: [self.threads, 1, 1],
+            shared_bytes: self.shared_bytes,
+            stream,
+            attributes: with.as_mut_ptr(),
+            attribute_count: with.len() as u32,
         }
     }
 }
@@ -173,17 +165,8 @@ impl Stream {
         argument: &A,
     ) -> Result<()> {
         self.device().check_owns("the kernel", kernel.module.0.device.id())?;
-        // SAFETY: zeros are valid attributes, and each id names the union field that is set.
-        let mut attributes = unsafe {
-            let [mut cluster, mut early]: [sys::CUlaunchAttribute; 2] = std::mem::zeroed();
-            cluster.id = sys::CUlaunchAttributeID::CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION;
-            let size = &mut cluster.value.clusterDim;
-            (size.x, size.y, size.z) = (shape.cluster, 1, 1);
-            early.id =
-                sys::CUlaunchAttributeID::CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION;
-            early.value.programmaticStreamSerializationAllowed = 1;
-            [cluster, early]
-        };
+        let mut attributes =
+            [sys::LaunchAttribute::cluster(shape.cluster), sys::LaunchAttribute::early_start()];
         let wanted = usize::from(shape.cluster <= 1)..1 + usize::from(shape.early);
         let mut arguments = [std::ptr::from_ref(argument).cast_mut().cast()];
         self.enqueue(|stream| {

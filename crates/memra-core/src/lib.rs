@@ -1,5 +1,7 @@
 #![doc = include_str!("../README.md")]
 
+mod abilities;
+mod card;
 mod cuda;
 mod device;
 mod dtype;
@@ -10,6 +12,7 @@ mod kernel;
 mod link;
 mod mapping;
 mod memory;
+mod numa;
 mod stream;
 #[cfg(feature = "testing")]
 pub mod testing;
@@ -23,7 +26,10 @@ pub use stream::{Stream, StreamId};
 // The unchecked layer, for the other Memra crates alone.
 #[doc(hidden)]
 pub use {
+    abilities::{Abilities, Pinning},
+    card::Card,
     kernel::{Kernel, Launch, Module, Ptx, prepared::PreparedLaunch},
     link::Link,
-    memory::{DeviceMemory, HostMemory},
+    memory::{DeviceMemory, host::HostMemory},
+    numa::{Node, Numa},
 };

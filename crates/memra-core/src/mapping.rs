@@ -5,7 +5,7 @@ use std::thread;
 
 use rustix::mm::{MapFlags, ProtFlags, mmap_anonymous, munmap};
 
-use crate::{Error, Result};
+use crate::{Error, Result, numa};
 
 const HUGE_PAGE: usize = 2 << 20;
 /// Faulting pages in is bound by the kernel's zeroing, which scales to about this many cores.
@@ -20,6 +20,8 @@ pub(crate) struct Mapping {
     start: NonNull<u8>,
     /// The size asked for, rounded up to whole pages, and never zero.
     bytes: usize,
+    /// The only process that has the memory, if its children do not inherit it.
+    only_in: Option<u32>,
 }
 
 // SAFETY: the mapping is plain memory with one owner.
@@ -49,7 +51,19 @@ impl Mapping {
             // SAFETY: the advice changes no contents. Without huge pages, small ones serve.
             let _ = unsafe { rustix::mm::madvise(start.as_ptr().cast(), bytes, advice) };
         }
-        Ok(Self { mapped, mapped_bytes, start, bytes })
+        Ok(Self { mapped, mapped_bytes, start, bytes, only_in: None })
+    }
+
+    /// Leaves the memory out of forked children. Linux cannot share pinned pages with a child, so
+    /// from 5.9 on `fork` copies them all at once.
+    pub(crate) fn keep_from_children(&mut self) {
+        #[cfg(target_os = "linux")]
+        {
+            let (all, advice) = (self.mapped.as_ptr().cast(), rustix::mm::Advice::LinuxDontFork);
+            // SAFETY: the advice changes nothing in this process.
+            let taken = unsafe { rustix::mm::madvise(all, self.mapped_bytes, advice) };
+            self.only_in = taken.is_ok().then(std::process::id);
+        }
     }
 
     pub(crate) fn start(&self) -> NonNull<u8> {
@@ -60,10 +74,12 @@ impl Mapping {
         self.bytes
     }
 
-    /// Faults every page in, on several threads. The driver would do it on one.
-    pub(crate) fn populate(&mut self) {
+    /// Faults every page in, on several threads, which run on `cpus` if there are any. The driver
+    /// would do it on one, wherever that is.
+    pub(crate) fn populate(&mut self, cpus: &[usize]) {
         let page = rustix::param::page_size();
         let touch = |part: &mut [u8]| {
+            numa::run_on(cpus);
             for byte in part.iter_mut().step_by(page) {
                 // SAFETY: a reference is valid to write. Volatile, because the byte is already 0.
                 unsafe { ptr::write_volatile(byte, 0) };
@@ -84,6 +100,10 @@ impl Mapping {
 
 impl Drop for Mapping {
     fn drop(&mut self) {
+        // In a forked child these addresses were free, and something else may be there by now.
+        if self.only_in.is_some_and(|process| process != std::process::id()) {
+            return;
+        }
         // SAFETY: this is the whole mapping, and its owner is gone.
         let _ = unsafe { munmap(self.mapped.as_ptr().cast(), self.mapped_bytes) };
     }

@@ -1,6 +1,6 @@
-use std::ptr::NonNull;
+pub(crate) mod host;
 
-use crate::cuda::{call, output, sys};
+use crate::cuda::{call, output};
 use crate::device::Backend;
 use crate::mapping::Mapping;
 use crate::{Device, Error, Result};
@@ -81,78 +81,6 @@ impl Drop for DeviceMemory {
         if let (Ok(context), None) = (self.device.context(), &self.host) {
             // SAFETY: the allocation is ours.
             let _ = context.beside_capture(|| unsafe { call!(cuMemFree_v2(self.address)) });
-        }
-    }
-}
-
-/// Host memory that devices address directly: zeroed at first, page-aligned, and on huge pages
-/// where possible.
-///
-/// For a CUDA device it is pinned, cacheable, and mapped into every context at its host address.
-/// It tracks no work in flight; `memra-pinned` wraps it safely.
-#[derive(Debug)]
-pub struct HostMemory {
-    device: Device,
-    mapping: Mapping,
-    len: usize,
-}
-
-impl HostMemory {
-    /// Reserves `bytes` bytes, rounded up to a whole small page and no further.
-    pub fn new(device: &Device, bytes: usize) -> Result<Self> {
-        let mut mapping = device.map("cuMemHostRegister", bytes)?;
-        let Backend::Cuda(context) = device.backend() else {
-            return Ok(Self { device: device.clone(), mapping, len: bytes });
-        };
-        let same_address =
-            sys::CUdevice_attribute::CU_DEVICE_ATTRIBUTE_CAN_USE_HOST_POINTER_FOR_REGISTERED_MEM;
-        if context.attribute(same_address)? == 0 {
-            return Err(Error::Unsupported {
-                what: "addressing pinned memory by its host address",
-            });
-        }
-        mapping.populate();
-        let flags = sys::CU_MEMHOSTREGISTER_PORTABLE | sys::CU_MEMHOSTREGISTER_DEVICEMAP;
-        let start = mapping.start().as_ptr().cast();
-        // SAFETY: the range is our mapping, which is unregistered before it is unmapped.
-        let register = || unsafe { call!(cuMemHostRegister_v2(start, mapping.bytes(), flags)) };
-        context.beside_capture(register).map_err(name_size("host", bytes))?;
-        Ok(Self { device: device.clone(), mapping, len: bytes })
-    }
-
-    /// The first byte, for the host.
-    pub fn as_ptr(&self) -> NonNull<u8> {
-        self.mapping.start()
-    }
-
-    /// The first byte, for a device.
-    pub fn address(&self) -> u64 {
-        self.as_ptr().as_ptr() as u64
-    }
-
-    /// The size in bytes.
-    pub fn len(&self) -> usize {
-        self.len
-    }
-
-    /// Whether the size is zero.
-    pub fn is_empty(&self) -> bool {
-        self.len == 0
-    }
-
-    /// The device that the memory was pinned through.
-    pub fn device(&self) -> &Device {
-        &self.device
-    }
-}
-
-impl Drop for HostMemory {
-    fn drop(&mut self) {
-        self.device.before_free();
-        if let Ok(context) = self.device.context() {
-            let start = self.as_ptr().as_ptr().cast();
-            // SAFETY: `new` registered this range.
-            let _ = context.beside_capture(|| unsafe { call!(cuMemHostUnregister(start)) });
         }
     }
 }

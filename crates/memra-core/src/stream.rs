@@ -1,4 +1,5 @@
 mod unchecked;
+pub(crate) mod word;
 
 use std::ffi::c_void;
 use std::fmt;

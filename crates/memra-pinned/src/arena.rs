@@ -14,6 +14,9 @@ use crate::{Blank, Error, Extents, Headroom};
 ///
 /// The memory is cacheable, mapped into every CUDA context, and on huge pages where the system
 /// allows. Clones are handles to one arena, which lives until its last lease has returned.
+///
+/// A GPU's arena comes from that GPU's NUMA node while the node has room. It is not inherited
+/// across `fork`: a child that touches it is killed.
 #[derive(Clone, Debug)]
 pub struct Arena(Arc<Inner>);
 

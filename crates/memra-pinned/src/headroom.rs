@@ -6,19 +6,22 @@ use std::fmt;
 use std::fs;
 use std::path::{Path, PathBuf};
 
+use memra_core::Numa;
+
 use crate::Error;
 
 const LEAST_MARGIN: u64 = 64 << 20;
 const MOST_MARGIN: u64 = 16 << 30;
 
-/// The tightest limit on this process's memory: the machine's, or that of a cgroup above it.
+/// The tightest limit on this process's memory: the machine's, that of the NUMA nodes which the
+/// calling thread may use, or that of a cgroup above it.
 ///
 /// Page cache that the kernel can reclaim counts as available. A margin of 1/32 of the limit, but
 /// between 64 MiB and 16 GiB, is left for everything else.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Headroom {
-    /// The file that states the limit.
+    /// The file that states the limit, or for NUMA nodes their folder.
     pub source: PathBuf,
     /// The limit in bytes.
     pub limit: u64,
@@ -49,7 +52,8 @@ impl Headroom {
     }
 
     fn measure_under(root: &Path) -> Option<Self> {
-        machine(root).into_iter().chain(cgroup::limits(root)).min_by_key(Self::usable)
+        let physical = [machine(root), allowed_nodes(root)].into_iter().flatten();
+        physical.chain(cgroup::limits(root)).min_by_key(Self::usable)
     }
 
     fn new(source: PathBuf, limit: u64, available: u64) -> Self {
@@ -73,6 +77,20 @@ fn machine(root: &Path) -> Option<Headroom> {
     let text = fs::read_to_string(&source).ok()?;
     let bytes = |name| field(&text, name)?.checked_mul(1024);
     Some(Headroom::new(source, bytes("MemTotal:")?, bytes("MemAvailable:")?))
+}
+
+/// The limit that `cpuset.mems` or `numactl --membind` sets. A process that fills its nodes is
+/// killed, however much is free on the others.
+fn allowed_nodes(root: &Path) -> Option<Headroom> {
+    let numa = Numa::under(root);
+    let (allowed, forbidden): (Vec<_>, Vec<_>) =
+        numa.nodes().into_iter().partition(|node| node.allowed);
+    if allowed.is_empty() || forbidden.is_empty() {
+        return None;
+    }
+    let limit = allowed.iter().map(|node| node.total).fold(0, u64::saturating_add);
+    let available = allowed.iter().map(|node| node.available).fold(0, u64::saturating_add);
+    Some(Headroom::new(numa.folder(), limit, available))
 }
 
 /// The number on the line that starts with the word `name`.
@@ -173,6 +191,49 @@ mod tests {
             ("own/memory.max", "4294967296\n"),
         ]);
         assert_eq!(headroom.unwrap().limit, 2 * GIB);
+    }
+
+    /// Two sockets of 1 TiB. The first has 100 GiB free and 28 GiB of caches, and the second 900.
+    fn on_two_sockets(mems_allowed: &str, policy: &str) -> Headroom {
+        let first = "Node 0 MemTotal: 1073741824 kB\nNode 0 MemFree: 104857600 kB\n\
+                     Node 0 Active(anon): 999 kB\nNode 0 Active(file): 8388608 kB\n\
+                     Node 0 Inactive(file): 16777216 kB\nNode 0 SReclaimable: 4194304 kB\n";
+        let second = "Node 1 MemTotal: 1073741824 kB\nNode 1 MemFree: 943718400 kB\n";
+        let status = format!("Mems_allowed:\t00000003\nMems_allowed_list:\t{mems_allowed}\n");
+        let maps = format!("55d0c0a00000 {policy} file=/bin/engine N0=2\n7f00 bind:1 anon=1\n");
+        measure(&[
+            SERVER,
+            ("sys/devices/system/node/has_memory", "0-1\n"),
+            ("sys/devices/system/node/node0/meminfo", first),
+            ("sys/devices/system/node/node1/meminfo", second),
+            ("proc/thread-self/status", &status),
+            ("proc/thread-self/numa_maps", &maps),
+        ])
+        .unwrap()
+    }
+
+    #[test]
+    fn only_the_nodes_of_a_cpuset_or_a_bind_policy_count() {
+        for (mems_allowed, policy, available) in [
+            ("0", "default", 128),
+            ("1", "default", 900),
+            ("0-1", "bind:0", 128),
+            ("0-1", "bind=static:1", 900),
+            ("0", "bind=static|balancing:0-1", 128),
+        ] {
+            let headroom = on_two_sockets(mems_allowed, policy);
+            assert_eq!((headroom.limit, headroom.available), (1024 * GIB, available * GIB));
+            assert!(headroom.source.ends_with("system/node"));
+        }
+    }
+
+    #[test]
+    fn a_policy_that_can_fall_back_on_any_node_sets_no_limit() {
+        for policy in
+            ["default", "local", "prefer:0", "prefer (many):0", "interleave:0", "bind:0-1"]
+        {
+            assert_eq!(on_two_sockets("0-1", policy).usable(), 1984 * GIB, "{policy}");
+        }
     }
 
     #[test]

@@ -1,6 +1,6 @@
-use std::ffi::{CStr, c_uint};
+use std::ffi::{CStr, c_char, c_int, c_uint};
 
-use super::{Handle, Keeper, call, check, initialize, output, sys, versioned};
+use super::{Handle, Keeper, call, cards, check, initialize, output, sys, versioned};
 use crate::{Error, Result};
 
 /// A CUDA context, and what must happen when the last user lets go of it.
@@ -62,19 +62,20 @@ impl Context {
         unsafe { output(|id| call!(cuCtxGetId(self.raw(), id))) }
     }
 
-    pub(crate) fn attribute(&self, attribute: sys::CUdevice_attribute) -> Result<u32> {
-        // SAFETY: the call writes one integer.
-        let value =
-            unsafe { output(|out| call!(cuDeviceGetAttribute(out, attribute, self.card)))? };
-        Ok(value as u32)
+    pub(crate) fn attribute(&self, attribute: sys::DeviceAttribute) -> Result<u32> {
+        super::attribute(self.card, attribute)
     }
 
     pub(crate) fn card_name(&self) -> Result<String> {
-        let mut name = [0u8; 256];
-        // SAFETY: the driver writes at most 255 bytes.
-        unsafe { call!(cuDeviceGetName(name.as_mut_ptr().cast(), 255, self.card))? };
-        let name = CStr::from_bytes_until_nul(&name).unwrap_or_default();
-        Ok(name.to_string_lossy().into_owned())
+        // SAFETY: the driver writes at most `room` bytes.
+        text(|out, room| unsafe { call!(cuDeviceGetName(out, room, self.card)) })
+    }
+
+    /// The card's address on the bus, in lower case as `/sys` has it.
+    pub(crate) fn pci_address(&self) -> Result<String> {
+        // SAFETY: the driver writes at most `room` bytes.
+        let ask = |out, room| unsafe { call!(cuDeviceGetPCIBusId(out, room, self.card)) };
+        Ok(text(ask)?.to_ascii_lowercase())
     }
 
     /// Makes this the thread's context until the guard is dropped.
@@ -138,10 +139,13 @@ impl Drop for Current {
 }
 
 fn card(ordinal: usize) -> Result<sys::CUdevice> {
-    let count = initialize()?;
-    if ordinal >= count {
-        return Err(Error::NoSuchDevice { ordinal, count });
-    }
-    // SAFETY: the ordinal is in range, and the call writes one integer.
-    unsafe { output(|card| call!(cuDeviceGet(card, ordinal as i32))) }
+    let cards = cards()?;
+    cards.get(ordinal).copied().ok_or(Error::NoSuchDevice { ordinal, count: cards.len() })
+}
+
+/// The string that `fill` writes to a buffer, given the buffer's room.
+fn text(fill: impl FnOnce(*mut c_char, c_int) -> Result<()>) -> Result<String> {
+    let mut buffer = [0u8; 256];
+    fill(buffer.as_mut_ptr().cast(), 255)?;
+    Ok(CStr::from_bytes_until_nul(&buffer).unwrap_or_default().to_string_lossy().into_owned())
 }

@@ -4,16 +4,16 @@
 //! on a missing one.
 
 mod context;
+pub(crate) mod sys;
 
 use std::ffi::{CStr, c_void};
-use std::mem::MaybeUninit;
+use std::mem::{ManuallyDrop, MaybeUninit};
 
 pub(crate) use context::{Context, Current};
-pub(crate) use cudarc::driver::sys;
 
 use crate::{Error, Result};
 
-const OLDEST_DRIVER: i32 = 12_040;
+const OLDEST_DRIVER: (u32, u32) = (12, 4);
 
 /// Calls a driver function and names it in the error.
 macro_rules! call {
@@ -42,28 +42,50 @@ pub(crate) unsafe fn output<T>(call: impl FnOnce(*mut T) -> Result<()>) -> Resul
     Ok(unsafe { value.assume_init() })
 }
 
+/// The driver's library. It starts threads of its own, so it is never unloaded.
+fn library() -> Result<ManuallyDrop<libloading::Library>> {
+    // SAFETY: the driver's load-time initialisers have no preconditions.
+    let library = unsafe { libloading::Library::new("libcuda.so.1") };
+    library.map(ManuallyDrop::new).map_err(|_| Error::CudaUnavailable {
+        reason: "the NVIDIA driver's libcuda.so.1 could not be loaded".to_owned(),
+    })
+}
+
+/// The newest version of CUDA that the driver supports. It needs no GPU.
+pub(crate) fn driver_version() -> Result<(u32, u32)> {
+    // cudarc panics when the library is missing, so find out first.
+    library()?;
+    // SAFETY: the library is present, and the call writes one integer.
+    let version = unsafe { output(|version| call!(cuDriverGetVersion(version)))? } as u32;
+    Ok((version / 1000, version % 1000 / 10))
+}
+
 /// Loads and initialises the driver, and counts its devices.
 pub(crate) fn initialize() -> Result<usize> {
     let unavailable = |reason: String| Error::CudaUnavailable { reason };
-    // cudarc panics when the library is missing, so find out first.
-    // SAFETY: the driver's load-time initialisers have no preconditions.
-    let library = unsafe { libloading::Library::new("libcuda.so.1") }.map_err(|_| {
-        unavailable("the NVIDIA driver's libcuda.so.1 could not be loaded".to_owned())
-    })?;
-    // The driver starts threads of its own and must never be unloaded.
-    std::mem::forget(library);
-    // SAFETY: the library is present, and each call writes one integer.
-    unsafe {
-        call!(cuInit(0)).map_err(|error| unavailable(error.to_string()))?;
-        let version = output(|version| call!(cuDriverGetVersion(version)))?;
-        if version < OLDEST_DRIVER {
-            let (major, minor) = (version / 1000, version % 1000 / 10);
-            return Err(unavailable(format!(
-                "the driver supports CUDA {major}.{minor}, and 12.4 (driver 550) is needed"
-            )));
-        }
-        Ok(output(|count| call!(cuDeviceGetCount(count)))? as usize)
+    library()?;
+    // SAFETY: the library is present.
+    unsafe { call!(cuInit(0)) }.map_err(|error| unavailable(error.to_string()))?;
+    let (major, minor) = driver_version()?;
+    if (major, minor) < OLDEST_DRIVER {
+        return Err(unavailable(format!(
+            "the driver supports CUDA {major}.{minor}, and 12.4 (driver 550) is needed"
+        )));
     }
+    // SAFETY: the driver is initialised, and the call writes one integer.
+    Ok(unsafe { output(|count| call!(cuDeviceGetCount(count)))? } as usize)
+}
+
+/// Every card that the process sees, by ordinal.
+pub(crate) fn cards() -> Result<Vec<sys::CUdevice>> {
+    // SAFETY: the ordinal is in range, and the call writes one integer.
+    let card = |ordinal| unsafe { output(|card| call!(cuDeviceGet(card, ordinal as i32))) };
+    (0..initialize()?).map(card).collect()
+}
+
+pub(crate) fn attribute(card: sys::CUdevice, attribute: sys::DeviceAttribute) -> Result<u32> {
+    // SAFETY: the call writes one integer.
+    Ok(unsafe { output(|out| call!(cuDeviceGetAttribute(out, attribute, card)))? } as u32)
 }
 
 /// Looks up a function whose signature differs between toolkits, as it was in `version`.

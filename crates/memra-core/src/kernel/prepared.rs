@@ -30,13 +30,16 @@ impl Kernel {
     ) -> Result<PreparedLaunch> {
         let mut arguments = [ptr::from_ref(argument).cast_mut().cast()];
         let device = &self.module.0.device;
-        // SAFETY: zeros are valid settings, the driver copies the argument, and each call writes
-        // one handle.
+        let node = sys::KernelNode {
+            kernel: self.raw.0,
+            grid: [blocks, 1, 1],
+            block: [threads, 1, 1],
+            shared_bytes: 0,
+            arguments: arguments.as_mut_ptr(),
+            unused: [ptr::null_mut(); 3],
+        };
+        // SAFETY: the driver copies the argument, and each call writes one handle.
         let graph = device.context()?.beside_capture(|| unsafe {
-            let mut node: sys::CUDA_KERNEL_NODE_PARAMS = std::mem::zeroed();
-            (node.func, node.kernelParams) = (self.raw.0, arguments.as_mut_ptr());
-            (node.gridDimX, node.gridDimY, node.gridDimZ) = (blocks, 1, 1);
-            (node.blockDimX, node.blockDimY, node.blockDimZ) = (threads, 1, 1);
             let template = Template(output(|raw| call!(cuGraphCreate(raw, 0)))?);
             output(|out| call!(cuGraphAddKernelNode_v2(out, template.0, ptr::null(), 0, &node)))?;
             template.instantiate(device)

@@ -17,10 +17,16 @@ impl Stream {
     pub unsafe fn copy(&self, to: u64, from: u64, bytes: usize) -> Result<()> {
         // SAFETY: the caller vouches for both ranges.
         unsafe {
-            if !self.device().is_cuda() {
+            let Some(abilities) = self.device().abilities() else {
                 return self.run_on_host(move |link| link.copy(to, from, bytes));
-            }
-            self.enqueue(|raw| call!(cuMemcpyAsync(to, from, bytes, raw)))
+            };
+            // The driver refuses a copy that spans two registrations.
+            let mut pieces = abilities.pinning.pieces([to, from], bytes);
+            self.enqueue(|raw| {
+                pieces.try_for_each(|(offset, len)| {
+                    call!(cuMemcpyAsync(to + offset as u64, from + offset as u64, len, raw))
+                })
+            })
         }
     }
 
@@ -39,6 +45,10 @@ impl Stream {
         // SAFETY: the caller vouches for both ranges.
         unsafe {
             if ![self.device(), to_device, from_device].iter().any(|device| device.is_cuda()) {
+                #[cfg(feature = "testing")]
+                if let Backend::Simulated(simulator) = self.device().backend() {
+                    simulator.before_peer_copy();
+                }
                 return self.run_on_host(move |link| link.copy_peer(to, from, bytes));
             }
             let (to_context, from_context) =
@@ -83,7 +93,10 @@ impl Stream {
                     AtomicU64::from_ptr(address as *mut u64).store(value, Ordering::Release);
                 });
             }
-            self.enqueue(|raw| call!(cuStreamWriteValue64_v2(raw, address, value, 0)))
+            match self.device().word_kernel()? {
+                Some(kernel) => kernel.write(self, address, value),
+                None => self.enqueue(|raw| call!(cuStreamWriteValue64_v2(raw, address, value, 0))),
+            }
         }
     }
 

@@ -1,5 +1,7 @@
+use std::num::NonZeroUsize;
+
 use super::Simulator;
-use crate::Device;
+use crate::{Abilities, Device, Pinning};
 
 const SEEDS: u64 = 4;
 
@@ -39,6 +41,23 @@ impl Rig {
         Self::of(vec![card(0).with_baseline_kernels()])
     }
 
+    /// The first GPU as under WSL2: the driver allocates pinned memory, and a kernel writes each
+    /// completion word.
+    pub fn gpu_fallback_allocated() -> Self {
+        Self::acting(Abilities { pinning: Pinning::Allocated, stream_writes: false })
+    }
+
+    /// The first GPU, registering memory in parts as it would a terabyte, but in parts of 1 MiB.
+    pub fn gpu_fallback_parts() -> Self {
+        let pinning =
+            Pinning::Registered { part_bytes: const { NonZeroUsize::new(1 << 20).unwrap() } };
+        Self::acting(Abilities { pinning, ..card(0).abilities().expect("a GPU has abilities") })
+    }
+
+    fn acting(abilities: Abilities) -> Self {
+        Self::of(vec![card(0).with_abilities(abilities).expect("a GPU has a context")])
+    }
+
     /// Two contexts on the first GPU.
     pub fn gpu_two_contexts() -> Self {
         Self::of(vec![card(0), Device::cuda_isolated(0).expect("a second context")])
@@ -74,12 +93,16 @@ fn card(ordinal: usize) -> Device {
 }
 
 /// Turns each `fn name(rig) { .. }` into the tests `name::host`, `name::simulated`, and the ignored
-/// `name::gpu` and `name::gpu_sm80`. The body gets a `&`[`Rig`].
+/// `name::gpu`, `name::gpu_sm80`, `name::gpu_fallback_allocated` and `name::gpu_fallback_parts`.
+/// The body gets a `&`[`Rig`].
 #[doc(hidden)]
 #[macro_export]
 macro_rules! __on_every_backend {
     ($(fn $name:ident($rig:ident) $body:block)*) => {$(
-        $crate::__rig_tests!($name, $rig, $body, gpu: "needs a GPU", gpu_sm80: "needs a GPU");
+        $crate::__rig_tests!(
+            $name, $rig, $body, gpu: "needs a GPU", gpu_sm80: "needs a GPU",
+            gpu_fallback_allocated: "needs a GPU", gpu_fallback_parts: "needs a GPU"
+        );
     )*};
 }
 

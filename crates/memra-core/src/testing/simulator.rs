@@ -35,6 +35,9 @@ struct State {
     failing_call: Option<u64>,
     lost: HashSet<DeviceId>,
     ignore_waits: bool,
+    /// How many more peer copies can be queued before one hangs.
+    peer_copies_left: Option<u64>,
+    hung: bool,
     /// Work that has run. It is dropped outside the lock, since it may own memory with a fence.
     spent: Vec<Work>,
 }
@@ -71,6 +74,8 @@ impl Simulator {
             failing_call: None,
             lost: HashSet::new(),
             ignore_waits: false,
+            peer_copies_left: None,
+            hung: false,
             spent: Vec::new(),
         })))
     }
@@ -114,6 +119,24 @@ impl Simulator {
     /// Faults a device: its queued work never runs, and every later call on it fails.
     pub fn lose(&self, device: &Device) {
         self.with(|state| state.lost.insert(device.id()));
+    }
+
+    /// Makes a peer copy hang, after letting `skip` through. From then on nothing runs, and a call
+    /// that CUDA would block in for ever panics.
+    pub fn hang_at_peer_copy(&self, skip: u64) {
+        self.with(|state| state.peer_copies_left = Some(skip));
+    }
+
+    /// Ends a hang, so that a test can clean up.
+    pub fn resume(&self) {
+        self.with(|state| (state.peer_copies_left, state.hung) = (None, false));
+    }
+
+    pub(crate) fn before_peer_copy(&self) {
+        self.with(|state| {
+            state.hung |= state.peer_copies_left == Some(0);
+            state.peer_copies_left = state.peer_copies_left.map(|left| left.saturating_sub(1));
+        });
     }
 
     /// Makes [`Stream::wait`](crate::Stream::wait) do nothing, to show that a test notices.
@@ -187,7 +210,7 @@ impl Simulator {
     /// Makes some progress now and then, so that a polling loop ends.
     pub(crate) fn query(&self, mark: Mark) -> Result<bool> {
         self.with(|state| {
-            let progress = state.rng.bool();
+            let progress = state.rng.bool() && !state.hung;
             while progress && !state.reached(mark) && state.rng.u8(..8) != 0 {
                 state.advance(mark.queue);
             }
@@ -252,6 +275,11 @@ impl State {
 
     /// Takes one step that brings `queue` nearer its end, or perhaps one of another queue.
     fn advance(&mut self, mut queue: usize) {
+        if self.hung {
+            // A drop during the unwinding may come here again, and must not panic too.
+            self.hung = false;
+            panic!("this call would wait for ever behind a copy that has hung");
+        }
         if self.interleave && self.rng.bool() {
             let other = self.rng.usize(..self.queues.len());
             if !self.queues[other].steps.is_empty() {

@@ -3,6 +3,7 @@
 #![allow(clippy::undocumented_unsafe_blocks, reason = "each test owns its memory and drains it")]
 
 mod adoption;
+mod machines;
 mod simulator;
 mod streams;
 
