@@ -49,7 +49,8 @@ impl Config {
         Self { probe_every: copies, ..self }
     }
 
-    /// The longest that a call waits for the other end.
+    /// The longest that a call waits for the other end, or for a probe's copy. A copy is always
+    /// given two seconds.
     pub const fn timeout(self, timeout: Duration) -> Self {
         Self { timeout, ..self }
     }

@@ -1,11 +1,13 @@
 //! Proving a route by comparing every byte on the host, independently of the payloads' checksum.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use memra_core::HostMemory;
 use memra_tensor::Root;
 
 use crate::check::HEADER_BYTES;
+use crate::deadline::Deadline;
 use crate::label::fresh_seed;
 use crate::link::{Crossing, Link};
 use crate::ring::{Lent, Ring};
@@ -63,11 +65,16 @@ fn prove(slot: &mut Lent, route: Route, sizes: &[usize]) -> Result<(), Error> {
     let bounce = bounce.as_ref().filter(|_| route == Route::Host);
     for &size in sizes {
         let bytes = HEADER_BYTES + size.min(room);
-        let wrong = wrong_bytes(link, [outbox, inbox], bounce, bytes)
+        let timeout = ring.config.timeout;
+        let wrong = wrong_bytes(link, [outbox, inbox], bounce, bytes, timeout)
             .and_then(|there| {
-                Ok(there + wrong_bytes(&link.reversed(), [inbox, outbox], bounce, bytes)?)
+                Ok(there + wrong_bytes(&link.reversed(), [inbox, outbox], bounce, bytes, timeout)?)
             })
-            .inspect_err(|_| _ = ring.recover(None))?;
+            .inspect_err(|error| match error {
+                // A copy cannot be cancelled, and whatever follows it on the link would hang too.
+                Error::Timeout { .. } => ring.abandon(error.clone()),
+                _ => _ = ring.recover(None),
+            })?;
         if wrong > 0 {
             ring.lock().stats.failures += 1;
             return Err(Error::NoRoute { route, bytes: 2 * bytes, wrong });
@@ -85,6 +92,7 @@ fn wrong_bytes(
     [from, to]: [&mut Root; 2],
     bounce: Option<&HostMemory>,
     len: usize,
+    timeout: Duration,
 ) -> Result<usize, Error> {
     let mut pattern = vec![0; len];
     fastrand::Rng::with_seed(fresh_seed()).fill(&mut pattern);
@@ -92,8 +100,10 @@ fn wrong_bytes(
     bytes(from, 0, len)?.upload(&pattern, &link.from)?;
     bytes(to, 0, len)?.upload(&inverse, &link.to)?;
     let crossing = Crossing { from: address(from), to: address(to), bytes: len, bounce };
-    // SAFETY: the buffers are borrowed and idle, and after an error the caller drains the link.
-    unsafe { link.carry(&crossing)? }.synchronize()?;
+    // SAFETY: the buffers are borrowed and idle, and after an error the caller drains the link or
+    // leaks them.
+    let crossed = unsafe { link.carry(&crossing)? };
+    Deadline::for_a_copy(timeout).wait_for(&crossed, "end of a probe's copy")?;
     let arrived = bytes(to, 0, len)?.as_view().download::<u8>(&link.to)?;
     Ok(arrived.iter().zip(&pattern).filter(|(got, sent)| got != sent).count())
 }

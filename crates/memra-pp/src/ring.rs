@@ -196,15 +196,20 @@ impl Ring {
     /// After a failed call, waits for whatever was queued before it, since no event marks that.
     /// Returns whether all is quiet; if not, the boundary is over and its memory will be leaked.
     pub(crate) fn recover(&self, stream: Option<&Stream>) -> bool {
+        if self.lock().lost.is_some() {
+            return false;
+        }
         let copiers = self.gear.link.iter().flat_map(|link| [&link.from, &link.to]);
-        let Err(error) = stream.into_iter().chain(copiers).try_for_each(Stream::synchronize) else {
-            return true;
-        };
+        let drained = stream.into_iter().chain(copiers).try_for_each(Stream::synchronize);
+        drained.map_err(|error| self.abandon(error.into())).is_ok()
+    }
+
+    /// Ends a boundary whose memory a device may go on using. That memory will be leaked.
+    pub(crate) fn abandon(&self, why: Error) {
         self.update(|state| {
-            state.ended.get_or_insert(error.clone().into());
-            state.lost = Some(error.into());
+            state.ended.get_or_insert(why.clone());
+            state.lost = Some(why);
         });
-        false
     }
 }
 
@@ -240,8 +245,9 @@ impl Cell {
 impl Drop for Ring {
     fn drop(&mut self) {
         let state = self.state.get_mut();
-        let mut slots = state.cells.iter().flat_map(|cell| &cell.slot);
-        if state.lost.is_some() || slots.any(|slot| slot.drain().is_err()) {
+        let deadline = Deadline::for_a_copy(self.config.timeout);
+        let mut uses = state.cells.iter().flat_map(|cell| cell.slot.as_ref()?.busy.as_ref());
+        if state.lost.is_some() || uses.any(|busy| deadline.wait_for(busy, "idle slot").is_err()) {
             std::mem::forget((std::mem::take(&mut state.cells), self.gear.clone()));
         }
     }

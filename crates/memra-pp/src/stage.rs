@@ -37,7 +37,8 @@ impl Stage {
     /// Builds a boundary from this stage to `next`: chooses a route, grants peer access, allocates
     /// the slots and probes them in both directions. Blocks.
     ///
-    /// A peer route that fails its probes gives way to the host route.
+    /// A peer route that fails its probes gives way to the host route. A probe whose copy does not
+    /// end within the timeout is [`Error::Timeout`], and the slots are then leaked.
     pub fn connect(&self, next: &Self, config: &Config) -> Result<(Sender, Receiver), Error> {
         config.check()?;
         let (route, link) = Link::between(self.device(), next.device(), config)?;

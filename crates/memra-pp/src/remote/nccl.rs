@@ -2,10 +2,12 @@
 
 use std::ffi::{CStr, c_char, c_int, c_uint, c_void};
 use std::ptr;
+use std::rc::Rc;
 
 use memra_core::{Device, Stream};
 use memra_tensor::Root;
 
+use super::turn::Protocol;
 use super::wire::Wire;
 use crate::Error;
 use crate::deadline::Deadline;
@@ -17,6 +19,12 @@ const REMOTE_ERROR: c_int = 6;
 const IN_PROGRESS: c_int = 7;
 const UINT8: c_int = 1;
 const UNDEFINED: c_int = c_int::MIN;
+/// The first version with the settings below, as `ncclGetVersion` gives it.
+const OLDEST: c_int = 21_700;
+/// Versions from 2.19 until this one mishandle non-blocking calls. A thread for each communicator
+/// avoids that in the versions that it has been run with.
+const MENDED: c_int = 22_602;
+const UNTESTED: c_int = 22_200;
 
 /// An end of a boundary, numbered as its rank.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -56,9 +64,22 @@ pub(super) struct Library {
 
 impl Library {
     pub(super) fn load() -> Result<Self, Error> {
+        let missing = |error: libloading::Error| {
+            Error::Nccl(format!("libnccl.so.2 must be on the library path: {error}"))
+        };
         // SAFETY: the types are those of `nccl.h`. The library starts threads, so it stays loaded.
+        let (library, version) = unsafe {
+            let library = libloading::Library::new("libnccl.so.2").map_err(missing)?;
+            let library = &*Box::leak(Box::new(library));
+            let ask: unsafe extern "C" fn(*mut c_int) -> c_int =
+                *library.get("ncclGetVersion").map_err(missing)?;
+            let mut version = 0;
+            ask(&mut version);
+            (library, version)
+        };
+        check_version(version)?;
+        // SAFETY: as above.
         let load = || unsafe {
-            let library = &*Box::leak(Box::new(libloading::Library::new("libnccl.so.2")?));
             Ok(Self {
                 unique_id: *library.get("ncclGetUniqueId")?,
                 init: *library.get("ncclCommInitRankConfig")?,
@@ -69,9 +90,7 @@ impl Library {
                 error_string: *library.get("ncclGetErrorString")?,
             })
         };
-        load().map_err(|error: libloading::Error| {
-            Error::Nccl(format!("libnccl.so.2 must be on the library path: {error}"))
-        })
+        load().map_err(missing)
     }
 
     /// Whether a call has finished, or else is still in progress.
@@ -88,22 +107,36 @@ impl Library {
     }
 }
 
-/// A non-blocking communicator, so that no call can hang on a peer that has died.
+fn check_version(code: c_int) -> Result<(), Error> {
+    // Up to 2.8 the major version counted thousands, and since then ten thousands.
+    let unit = if code < 10_000 { 1000 } else { 10_000 };
+    let name = format!("{}.{}.{}", code / unit, code % unit / 100, code % 100);
+    let fault = match code {
+        ..OLDEST => "is older than 2.17",
+        UNTESTED..MENDED => "mishandles non-blocking calls, and has not been tested with Memra",
+        _ => return Ok(()),
+    };
+    Err(Error::Nccl(format!(
+        "version {name} {fault}: use 2.26.2 or later, or send through the host with `host_bounce`"
+    )))
+}
+
+/// A non-blocking communicator, so that no call can hang on a peer that has died. It stays on the
+/// thread that made it.
 pub(super) struct Communicator {
     library: Library,
     /// Null once it has been aborted.
     comm: Comm,
     role: Role,
+    protocol: Rc<Protocol>,
     stream: Stream,
 }
-
-// SAFETY: a communicator can be used from any one thread at a time.
-unsafe impl Send for Communicator {}
 
 impl Communicator {
     pub(super) fn connect(
         library: Library,
         role: Role,
+        protocol: Protocol,
         stream: &Stream,
         wire: &Wire,
     ) -> Result<Self, Error> {
@@ -123,14 +156,15 @@ impl Communicator {
         let mut config = CommConfig {
             size: size_of::<CommConfig>(),
             magic: 0xcafe_beef,
-            version: 21_700,
+            version: OLDEST as c_uint,
             blocking: 0,
             cga_cluster_size: UNDEFINED,
             min_ctas: UNDEFINED,
             max_ctas: UNDEFINED,
             net_name: ptr::null(),
         };
-        let mut this = Self { library, comm: ptr::null_mut(), role, stream: stream.clone() };
+        let (protocol, stream) = (Rc::new(protocol), stream.clone());
+        let mut this = Self { library, comm: ptr::null_mut(), role, protocol, stream };
         // SAFETY: the handle is written before the call returns, and the settings are copied.
         let status =
             unsafe { (this.library.init)(&mut this.comm, 2, id, role as c_int, &mut config) };
@@ -152,6 +186,8 @@ impl Communicator {
     }
 
     fn transfer(&mut self, buffer: &Root, bytes: usize, wire: &Wire) -> Result<(), Error> {
+        let protocol = self.protocol.clone();
+        let _turn = protocol.take_turn(wire)?;
         self.try_transfer(address(buffer), bytes, wire).inspect_err(|_| {
             // Aborting makes the kernel that is waiting for the other side return.
             self.abort();
@@ -206,5 +242,23 @@ impl Drop for Communicator {
     /// Unlike destroying it, aborting does not need the other side.
     fn drop(&mut self) {
         self.abort();
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_version_that_cannot_work_is_refused_by_name() {
+        for (code, name) in
+            [(2708, "version 2.7.8 "), (21_605, "version 2.16.5 "), (22_304, "version 2.23.4 ")]
+        {
+            let refusal = check_version(code).unwrap_err().to_string();
+            assert!(refusal.contains(name), "{refusal}");
+        }
+        for code in [21_701, 22_105, 22_602, 22_809] {
+            check_version(code).unwrap();
+        }
     }
 }

@@ -1,6 +1,6 @@
 //! The sending process's threads, which stand in for the receiver.
 
-use std::sync::Arc;
+use std::sync::{Arc, mpsc};
 use std::time::Duration;
 
 use super::wire::{Message, Wire};
@@ -53,12 +53,13 @@ fn take_work(ring: &Arc<Ring>, next_hop: u64) -> Result<Option<(Lent, Route)>, E
     }
 }
 
-/// Frees the slots that the receiver has finished with.
-pub(super) fn listen(ring: &Arc<Ring>, wire: &Wire) {
+/// Frees the slots that the receiver has finished with, and passes on that it is `ready`.
+pub(super) fn listen(ring: &Arc<Ring>, wire: &Wire, ready: &mpsc::SyncSender<()>) {
     let heed = |message| {
         let (hop, route, phase) = match message {
             Message::Freed { hop, route } => (hop, route, Phase::Free),
             Message::Resend { hop } => (hop, Route::Host, Phase::Requested),
+            Message::Ready => return ready.try_send(()).map_err(|_| out_of_turn()),
             _ => return Err(out_of_turn()),
         };
         ring.update(|state| {

@@ -5,6 +5,7 @@ use std::net::{Shutdown, TcpStream};
 use std::time::Duration;
 
 use memra_core::{DType, Stream};
+use parking_lot::Mutex;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
 use super::nccl::Role;
@@ -30,6 +31,7 @@ const DTYPES: [DType; 14] = {
 pub(super) struct Hello {
     role: u64,
     slots: u64,
+    /// The rank of the stage's GPU among turns, or zero if it does not offer NCCL.
     nccl: u64,
     pub(super) salt: u64,
 }
@@ -45,26 +47,30 @@ pub(super) enum Message {
     Freed { hop: u64, route: Route },
     /// The receiver wants a payload again.
     Resend { hop: u64 },
+    /// This end has its turn at its GPU, for the next NCCL transfer.
+    Ready,
 }
 
 pub(super) struct Wire {
     socket: TcpStream,
+    /// Both of a receiver's threads send messages, which must not mingle.
+    sending: Mutex<()>,
     pub(super) timeout: Duration,
 }
 
 impl Hello {
-    pub(super) fn new(role: Role, slots: usize, offers_nccl: bool, salt: u64) -> Self {
-        Self { role: role as u64, slots: slots as u64, nccl: offers_nccl.into(), salt }
+    pub(super) fn new(role: Role, slots: usize, nccl_rank: Option<u64>, salt: u64) -> Self {
+        Self { role: role as u64, slots: slots as u64, nccl: nccl_rank.unwrap_or(0), salt }
     }
 
-    pub(super) fn offers_nccl(self) -> bool {
-        self.nccl != 0
+    pub(super) fn nccl_rank(self) -> Option<u64> {
+        (self.nccl != 0).then_some(self.nccl)
     }
 }
 
 impl Wire {
     pub(super) fn new(socket: TcpStream, timeout: Duration) -> Result<Self, Error> {
-        let wire = Self { socket, timeout };
+        let wire = Self { socket, sending: Mutex::new(()), timeout };
         let limit = Some(timeout.max(Duration::from_millis(1)));
         let configure = || {
             wire.socket.set_nonblocking(false)?;
@@ -109,14 +115,21 @@ impl Wire {
             Message::Close => [3, 0, 0],
             Message::Freed { hop, route } => [4, hop, (route == Route::Nccl).into()],
             Message::Resend { hop } => [5, hop, 0],
+            Message::Ready => [6, 0, 0],
         };
         frame[..3].copy_from_slice(&head);
+        let _sending = self.sending.lock();
         self.write_words(frame)
     }
 
     /// Waits without limit for a message to start, since a pipeline can be idle.
     pub(super) fn receive(&self) -> Result<Message, Error> {
         while !self.poll(PollFlags::IN, None) {}
+        self.receive_due()
+    }
+
+    /// Waits for a message that is due, up to the timeout.
+    pub(super) fn receive_due(&self) -> Result<Message, Error> {
         let [kind, hop, by_nccl, dtype, rank, attempt, sizes @ ..] =
             self.read_words::<FRAME_WORDS>()?;
         let route = if by_nccl == 0 { Route::Host } else { Route::Nccl };
@@ -129,6 +142,7 @@ impl Wire {
             (3, ..) => Message::Close,
             (4, ..) => Message::Freed { hop, route },
             (5, ..) => Message::Resend { hop },
+            (6, ..) => Message::Ready,
             _ => return Err(Error::Connection("it sent a message that means nothing".into())),
         })
     }

@@ -1,5 +1,7 @@
 //! Links that lie, and calls that fail.
 
+use std::time::Duration;
+
 use memra_core::ErrorKind;
 use memra_core::testing::{Fault, Rig, Simulator};
 use memra_pp::{Activity, Config, Error, Payload, Placement, Receiver, Route, Sender};
@@ -163,6 +165,45 @@ fn a_lost_device_is_an_error_and_never_a_pass_or_a_hang() {
         rig.simulator().unwrap().lose(&rig.devices()[lost]);
         assert_eq!(pair.receive().unwrap_err().kind(), ErrorKind::DeviceLost);
     }
+}
+
+#[test]
+fn a_peer_copy_that_hangs_in_either_direction_makes_connect_time_out() {
+    for skip in 0..2 {
+        let rig = Rig::simulated(skip);
+        rig.simulator().unwrap().hang_at_peer_copy(skip);
+        let [from, to] = [0, 1].map(|index| stage(&rig.devices()[index]));
+        let outcome = from.connect(&to, &small().timeout(Duration::from_millis(20)));
+        assert!(matches!(outcome, Err(Error::Timeout { .. })), "{outcome:?}");
+        // The copy may yet run, so its memory must still be there.
+        rig.simulator().unwrap().resume();
+        rig.simulator().unwrap().drain();
+        assert_eq!(peer_copies(&rig), skip + 1);
+    }
+}
+
+#[test]
+fn a_run_time_probe_that_hangs_times_out_and_ends_the_boundary() {
+    let rig = Rig::simulated(0);
+    let mut pair = across(&rig, &small().probe_every(1).timeout(Duration::from_millis(20)));
+    pair.assert_passes(1, 100);
+    rig.simulator().unwrap().hang_at_peer_copy(0);
+    assert!(matches!(pair.sender.probe(Activity::Idle), Err(Error::Timeout { .. })));
+    assert!(matches!(pair.sender.send(&whole(&pair.sources[0])), Err(Error::Timeout { .. })));
+    drop((pair.sender, pair.receiver));
+    rig.simulator().unwrap().resume();
+}
+
+#[test]
+fn a_boundary_whose_hop_has_hung_can_be_dropped() {
+    let rig = Rig::simulated(0);
+    let mut pair = across(&rig, &small().timeout(Duration::from_millis(20)));
+    let before = peer_copies(&rig);
+    rig.simulator().unwrap().hang_at_peer_copy(0);
+    pair.send(&[1, 2, 3]).unwrap();
+    drop((pair.sender, pair.receiver));
+    assert_eq!(peer_copies(&rig), before);
+    rig.simulator().unwrap().resume();
 }
 
 /// One payload over one boundary, in whichever way of checking `rng` picks. `None` if it was lost.

@@ -115,6 +115,12 @@ impl Player {
         if test.contains("nccl") {
             command.env("LD_LIBRARY_PATH", library_path());
         }
+        if test.contains("blocking") {
+            command.env("NCCL_COMM_BLOCKING", "1");
+        }
+        if test.contains("in_launch_order") {
+            command.env("NCCL_LAUNCH_ORDER_IMPLICIT", "1");
+        }
         Self(command.stdout(Stdio::null()).spawn().unwrap())
     }
 }
@@ -215,4 +221,78 @@ fn gpu_nccl_survives_a_killed_peer() {
 fn gpu_two_cards_nccl_survives_a_killed_peer() {
     let card = |ordinal| Device::cuda(ordinal).unwrap();
     survive_a_killed_peer("gpu_two_cards_nccl_survives_a_killed_peer", card, Route::Nccl);
+}
+
+/// Two processes, each a middle stage of a ring, send to each other at the same moments.
+fn cross_both_ways_at_once(test: &str, device: fn() -> Device, route: Route) {
+    const PAYLOADS: u64 = 20;
+    const BYTES: usize = 8 << 20;
+    let Ok(part) = std::env::var(PART) else {
+        return assert!(Player::start(test, "first").0.wait().unwrap().success());
+    };
+    let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+    let address = listener.local_addr().unwrap().to_string();
+    let second = (part == "first").then(|| Player::start(test, &address));
+    let (stage, config) = (stage(&device()), small());
+    // Both ends connect from one thread, which is gone before they are used.
+    let connect = || {
+        if part == "first" {
+            let sender = stage.connect_sender(listener.accept().unwrap().0, &config);
+            (sender, stage.connect_receiver(listener.accept().unwrap().0, &config))
+        } else {
+            let receiver = stage.connect_receiver(TcpStream::connect(&part).unwrap(), &config);
+            (stage.connect_sender(TcpStream::connect(&part).unwrap(), &config), receiver)
+        }
+    };
+    let (sender, receiver) = std::thread::scope(|scope| scope.spawn(connect).join().unwrap());
+    let (mut sender, mut receiver) = (sender.unwrap(), receiver.unwrap());
+    let sources: Vec<_> = (0..PAYLOADS).map(|hop| uploaded(&stage, &pattern(hop, BYTES))).collect();
+    for (hop, source) in (0..).zip(&sources) {
+        sender.send(&whole(source)).unwrap();
+        let payload = receiver.recv().unwrap().verified().unwrap();
+        assert!(read(&payload, &stage) == pattern(hop, BYTES));
+    }
+    assert_eq!((receiver.stats().route, receiver.stats().failures), (route, 0));
+    drop(sender);
+    assert!(matches!(receiver.recv(), Err(Error::Disconnected)));
+    second.into_iter().for_each(|mut second| assert!(second.0.wait().unwrap().success()));
+}
+
+#[test]
+fn payloads_cross_both_ways_at_once() {
+    cross_both_ways_at_once("payloads_cross_both_ways_at_once", Device::cpu, Route::Host);
+}
+
+fn first_gpu() -> Device {
+    Device::cuda(0).unwrap()
+}
+
+/// From 2.26 on, NCCL can run a card's kernels strictly in the order of their launches, which turns
+/// two stages that launch in different orders into a certain deadlock.
+#[test]
+#[ignore = "needs a GPU, and NCCL"]
+fn gpu_nccl_crosses_both_ways_in_launch_order() {
+    cross_both_ways_at_once("gpu_nccl_crosses_both_ways_in_launch_order", first_gpu, Route::Nccl);
+}
+
+#[test]
+#[ignore = "needs a GPU, and NCCL"]
+fn gpu_nccl_crosses_both_ways_when_blocking() {
+    cross_both_ways_at_once("gpu_nccl_crosses_both_ways_when_blocking", first_gpu, Route::Nccl);
+}
+
+#[test]
+#[ignore = "needs a GPU, and NCCL"]
+fn gpu_nccl_gives_up_on_a_silent_peer_when_blocking() {
+    if std::env::var(PART).is_err() {
+        let mut alone = Player::start("gpu_nccl_gives_up_on_a_silent_peer_when_blocking", "alone");
+        return assert!(alone.0.wait().unwrap().success());
+    }
+    // A receiver of two slots that offers NCCL, and then never joins the communicator.
+    let (near, mut silent) = sockets();
+    let greeting = [u64::from_le_bytes(*b"memrapp1"), 1, 2, 1, 0];
+    silent.write_all(greeting.map(u64::to_le_bytes).as_flattened()).unwrap();
+    let config = small().timeout(Duration::from_secs(5));
+    let outcome = stage(&first_gpu()).connect_sender(near, &config);
+    assert!(matches!(outcome, Err(Error::Timeout { .. })), "{outcome:?}");
 }
