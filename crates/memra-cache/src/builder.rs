@@ -8,11 +8,11 @@ use memra_pinned::wait::{Completions, Watcher};
 use memra_pinned::{Arena, Blank, Copier};
 use parking_lot::Mutex;
 
-use crate::book::{Book, TierPlan};
-use crate::lower::{Disk, DiskPlan, Lower, Remote};
+use crate::index::{Book, TierPlan};
 use crate::memory::{DeviceMemory, Grid, Memory, Slabs};
-use crate::mover::Mover;
-use crate::shared::{Clock, Shard, Shared};
+use crate::request::runtime::{Clock, Shard, Shared};
+use crate::tiering::lower::{Disk, DiskPlan, Lower, Remote};
+use crate::tiering::mover::Mover;
 use crate::{Cache, Error, Eviction, Layout, Pool, RemoteStore, Result};
 
 const MOST_STAGING: u64 = 256 << 20;

@@ -1,9 +1,9 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use crate::book::{Book, Hint, Level, Prompt};
 use crate::builder::check_share;
-use crate::shared::Shared;
+use crate::index::{Book, Hint, Level, Prompt};
+use crate::request::runtime::Shared;
 use crate::{Builder, CacheEvents, Layout, Model, Result, Scope, Stats};
 
 /// A prefix cache over device memory, pinned host memory and the tiers below.

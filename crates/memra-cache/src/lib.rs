@@ -1,59 +1,46 @@
 #![doc = include_str!("../README.md")]
 
-mod audit;
-mod book;
+mod backend;
 mod builder;
 mod cache;
-mod checkpoint;
 mod error;
-mod events;
+mod format;
 mod handoff;
-mod hit;
-mod job;
-mod launch;
-mod layout;
-mod lease;
-mod lower;
+mod index;
 mod memory;
-mod mover;
-mod paged;
+mod model;
 mod planner;
-mod policy;
-mod probe;
-mod read;
-mod reclaim;
-mod record;
-mod restore;
-mod scope;
-mod shared;
-mod state;
+mod request;
 mod stats;
-mod store;
-mod table;
 #[cfg(feature = "testing")]
 mod testing;
+mod tiering;
+mod transfer;
 
-pub use audit::AuditDigest;
 pub use builder::Builder;
 pub use cache::Cache;
-pub use checkpoint::{Checkpoint, Metadata, Value};
 pub use error::{Error, PlaneProblem, Result};
-pub use events::{CacheEvent, CacheEvents, Change, Parent};
 pub use handoff::{Export, Exported, Import, Imported, Skip};
-pub use layout::{Attention, Layout, Plane};
-pub use lease::Lease;
-#[cfg(feature = "redis")]
-pub use lower::RedisStore;
-pub use lower::{DiskReport, Prefetch, RemoteError, RemoteStore, inspect_disk, verify_disk};
-pub use paged::{BlockTable, Pool};
+pub use index::events::{CacheEvent, CacheEvents, Change, Parent};
+pub use index::policy::Eviction;
+pub use memory::pool::Pool;
+pub use memory::state::{Arrangement, Place, State};
+pub use model::checkpoint::{Checkpoint, Metadata, Value};
+pub use model::layout::{Attention, Layout, Plane};
+pub use model::scope::{Model, Scope};
 pub use planner::Planner;
-pub use policy::Eviction;
-pub use probe::Probe;
-pub use restore::{Layers, RestoreBatch, Restored};
-pub use scope::{Model, Scope};
-pub use state::{Arrangement, Place, State};
+pub use request::audit::AuditDigest;
+pub use request::lease::Lease;
+pub use request::paged::BlockTable;
+pub use request::probe::Probe;
+pub use request::restore::{Layers, RestoreBatch, Restored};
+pub use request::store::Stored;
 pub use stats::{Refusals, Stats, Tier, TierStats};
-pub use store::Stored;
+#[cfg(feature = "redis")]
+pub use tiering::lower::RedisStore;
+pub use tiering::lower::{
+    DiskReport, Prefetch, RemoteError, RemoteStore, inspect_disk, verify_disk,
+};
 
 // So that one dependency is enough.
 pub use {memra_core, memra_pinned, memra_tensor};

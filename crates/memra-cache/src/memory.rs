@@ -1,7 +1,9 @@
 //! The tiers' memory: from frames to addresses.
 
 mod grid;
+pub(crate) mod pool;
 mod slabs;
+pub(crate) mod state;
 
 use std::ops::Range;
 
@@ -11,8 +13,8 @@ use smallvec::SmallVec;
 pub(crate) use grid::Grid;
 pub(crate) use slabs::Slabs;
 
-use crate::book::{Frames, Level};
-use crate::layout::Shape;
+use crate::index::{Frames, Level};
+use crate::model::layout::Shape;
 use crate::{Layout, Pool};
 
 #[derive(Debug)]

@@ -4,10 +4,10 @@ use std::time::Duration;
 
 use memra_pinned::Checksum;
 
-use crate::book::{Admitted, Book, Cost, Offer, Prompt, TierPlan};
+use crate::index::node_map::{NodeId, Table};
+use crate::index::policy::{Occasion, Optimal, Policy};
+use crate::index::{Admitted, Book, Cost, Offer, Prompt, TierPlan};
 use crate::memory::Grid;
-use crate::policy::{Occasion, Optimal, Policy};
-use crate::table::{NodeId, Table};
 use crate::{Error, Eviction, Layout, Model, Result, Scope};
 
 /// Tells how many tokens a tier of some size would hit, for deciding how much memory to buy.

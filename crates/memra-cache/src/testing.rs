@@ -2,8 +2,8 @@
 
 use memra_pinned::PinnedBuf;
 
-use crate::book::Level;
-use crate::hit::entries_to;
+use crate::index::Level;
+use crate::index::hit::entries_to;
 use crate::memory::Located;
 use crate::{Cache, Lease, Result};
 
@@ -44,7 +44,7 @@ impl Lease {
         let mut byte = PinnedBuf::zeroed(&shared.layout.devices()[0], 1)?;
         for to in [Level::Host, Level::Device] {
             let host = Located::contiguous(offset..offset + 1, byte.as_mut_ptr() as u64);
-            let list = |launch: &mut crate::launch::Launch<'_>| {
+            let list = |launch: &mut crate::transfer::launch::Launch<'_>| {
                 launch.across(0, &located, &host, offset..offset + 1, to)
             };
             shared.launch(&shared.mover.streams, 1, &[], std::iter::empty(), list)?.checksums()?;

@@ -2,11 +2,11 @@ use std::collections::{HashMap, VecDeque};
 use std::io::Write;
 use std::sync::Arc;
 
-use crate::book::NodeRef;
-use crate::lower::{Chain, warm_leaves};
-use crate::read::Reader;
-use crate::record::{Header, Name, end_of_stream};
-use crate::shared::Shared;
+use crate::format::{Header, Name, end_of_stream};
+use crate::index::NodeRef;
+use crate::request::runtime::Shared;
+use crate::tiering::lower::{Chain, warm_leaves};
+use crate::tiering::read::Reader;
 use crate::{Cache, Error, Result};
 
 /// An export under way. It holds nothing between steps, so the cache goes on serving.

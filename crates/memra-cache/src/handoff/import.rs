@@ -4,10 +4,10 @@ use std::sync::Arc;
 
 use memra_pinned::Checksum;
 
-use crate::book::{Book, Level, NodeRef};
-use crate::record::{Flaw, Header, Name, PREFIX_BYTES, header_size};
-use crate::shared::{Entry, Hold, Shared};
-use crate::table::NodeId;
+use crate::format::{Flaw, Header, Name, PREFIX_BYTES, header_size};
+use crate::index::node_map::NodeId;
+use crate::index::{Book, Level, NodeRef};
+use crate::request::runtime::{Entry, Hold, Shared};
 use crate::{Cache, Checkpoint, Result, Scope};
 
 /// An import under way. Dropping it keeps what has been admitted.

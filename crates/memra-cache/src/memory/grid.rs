@@ -1,6 +1,6 @@
 //! How large a frame is, and how many an entry takes.
 
-use crate::book::Cost;
+use crate::index::Cost;
 use crate::{Checkpoint, Layout};
 
 /// The kernel's widest access.

@@ -1,0 +1,89 @@
+//! A digest of a whole hit, for tests and audits.
+
+use std::fmt;
+
+use sha2::{Digest, Sha256};
+
+use crate::index::Key;
+use crate::index::hit::entries_to;
+use crate::tiering::read::Reader;
+use crate::{Checkpoint, Error, Lease, Result};
+
+/// The SHA-256 of everything that makes up a hit. See [`Lease::audit_digest`].
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub struct AuditDigest([u8; 32]);
+
+impl AuditDigest {
+    /// Names what is hashed, and how. It is the first thing hashed.
+    pub const VERSION: &str = "memra audit 1";
+
+    /// The digest's bytes.
+    pub fn to_bytes(self) -> [u8; 32] {
+        self.0
+    }
+}
+
+impl Lease {
+    /// Hashes the scope, the layout with each plane's shard, the position, the tokens and bindings,
+    /// the checkpoint's metadata and which planes it has, and every byte of state.
+    ///
+    /// It is the same from every tier and in every process. It blocks, takes 4 MiB of scratch, and
+    /// runs at the speed of SHA-256. An entry that fails its check is dropped, and is an error.
+    pub fn audit_digest(&self) -> Result<AuditDigest> {
+        let shared = &self.shared;
+        let mut hash = Sha256::new_with_prefix(AuditDigest::VERSION);
+        hash.update(self.scope.owner.name);
+        hash.update((self.tokens() as u64).to_le_bytes());
+        let Some(hold) = &self.hold else { return Ok(AuditDigest(hash.finalize().into())) };
+        let book = shared.book.lock();
+        let (entries, mut described) = (entries_to(&book, hold.node), Vec::new());
+        for (id, entry) in book.index.path(hold.node).into_iter().zip(&entries) {
+            describe(&mut described, &book.index.key(id), entry.checkpoint.as_deref());
+        }
+        drop(book);
+        hash.update(described);
+        let mut reader = Reader::default();
+        for entry in &entries {
+            let verified = reader.read(shared, entry, |bytes| {
+                hash.update(bytes);
+                Ok(())
+            })?;
+            if !verified {
+                return Err(Error::Corrupt);
+            }
+        }
+        Ok(AuditDigest(hash.finalize().into()))
+    }
+}
+
+fn describe(out: &mut Vec<u8>, key: &Key<'_>, checkpoint: Option<&Checkpoint>) {
+    let mut field =
+        |bytes: &[u8]| out.extend((bytes.len() as u64).to_le_bytes().iter().chain(bytes));
+    field(&key.tokens.iter().flat_map(|token| token.to_le_bytes()).collect::<Vec<_>>());
+    field(key.binding.as_ref().map_or(&[], |binding| binding));
+    let Some(checkpoint) = checkpoint else { return field(&[]) };
+    field(
+        &checkpoint
+            .sizes
+            .iter()
+            .flat_map(|size| size.map_or(u64::MAX, |size| size as u64).to_le_bytes())
+            .collect::<Vec<_>>(),
+    );
+    for (name, value) in checkpoint.metadata.iter() {
+        field(name.as_bytes());
+        let (tag, bytes) = value.to_tagged();
+        field(&[&[tag], &bytes[..]].concat());
+    }
+}
+
+impl fmt::Display for AuditDigest {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&crate::format::hex(&self.0))
+    }
+}
+
+impl fmt::Debug for AuditDigest {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "AuditDigest({self})")
+    }
+}

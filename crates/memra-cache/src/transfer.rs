@@ -1,0 +1,4 @@
+//! Moving and checking bytes.
+
+pub(crate) mod job;
+pub(crate) mod launch;
