@@ -8,9 +8,9 @@ use memra_pinned::wait::{Completions, Watcher};
 use memra_pinned::{Arena, Blank, Copier};
 use parking_lot::Mutex;
 
-use crate::index::{Book, TierPlan};
+use crate::index::{Index, TierPlan};
 use crate::memory::{DeviceMemory, Grid, Memory, Slabs};
-use crate::request::runtime::{Clock, Shard, Shared};
+use crate::request::runtime::{Clock, Runtime, Shard};
 use crate::tiering::lower::{Disk, DiskPlan, Lower, Remote};
 use crate::tiering::mover::Mover;
 use crate::{Cache, Error, Eviction, Layout, Pool, RemoteStore, Result};
@@ -181,7 +181,7 @@ impl Builder {
             budget: u64::from(frames) * frame_bytes,
             policy: self.eviction.policy((frames / grid.page_cost.frames[level]) as usize),
         });
-        let mut book = Book::new(
+        let mut book = Index::new(
             layout.page_tokens() + layout.lookahead(),
             grid.page_cost,
             tiers,
@@ -202,7 +202,7 @@ impl Builder {
             layout.devices().iter().map(Device::urgent_stream).collect::<Result<_, _>>()?;
         let lower = Lower::start(disk, self.remote, self.patience)?;
         let memory = Memory { grid, device, host };
-        let shared = Arc::new_cyclic(|this| Shared {
+        let shared = Arc::new_cyclic(|this| Runtime {
             this: this.clone(),
             id: Default::default(),
             layout_digest: layout.digest(memory.pool().is_some()),

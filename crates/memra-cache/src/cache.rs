@@ -2,8 +2,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use crate::builder::check_share;
-use crate::index::{Book, Hint, Level, Prompt};
-use crate::request::runtime::Shared;
+use crate::index::{Hint, Index, Level, Prompt};
+use crate::request::runtime::Runtime;
 use crate::{Builder, CacheEvents, Layout, Model, Result, Scope, Stats};
 
 /// A prefix cache over device memory, pinned host memory and the tiers below.
@@ -15,7 +15,7 @@ use crate::{Builder, CacheEvents, Layout, Model, Result, Scope, Stats};
 /// in any order and repeated or not. They queue their work behind what is on it, and return a ticket.
 #[derive(Clone, Debug)]
 pub struct Cache {
-    pub(crate) shared: Arc<Shared>,
+    pub(crate) shared: Arc<Runtime>,
 }
 
 impl Cache {
@@ -102,7 +102,7 @@ impl Cache {
         Ok(())
     }
 
-    fn each_book(&self, change: impl Fn(&mut Book)) {
+    fn each_book(&self, change: impl Fn(&mut Index)) {
         change(&mut self.shared.book());
         self.shared.lower.disk.iter().for_each(|(disk, _)| disk.with_book(&change));
     }
@@ -111,7 +111,7 @@ impl Cache {
     /// have been written as far as they were going to be.
     pub fn settle(&self) -> Result<()> {
         let shared = &self.shared;
-        shared.release_stragglers();
+        shared.retry_releases();
         shared.settle_jobs();
         let last_batch = shared.book().seal();
         shared.finish_moves(last_batch)?;
@@ -145,7 +145,7 @@ impl Cache {
     }
 }
 
-impl Shared {
+impl Runtime {
     /// The longest prompt, in tokens.
     pub(crate) const MAX_TOKENS: usize = 1 << 30;
 

@@ -11,7 +11,7 @@ use sha2::{Digest, Sha256};
 pub(crate) use codec::{PREFIX_BYTES, end_of_stream, header_size};
 
 use crate::index::node_map::NodeId;
-use crate::index::{Book, Key, Role};
+use crate::index::{Index, Key, Role};
 use crate::model::layout::Kind;
 use crate::model::scope::{Owner, scope_name};
 use crate::{Checkpoint, Layout, Metadata, Model};
@@ -117,8 +117,8 @@ impl Origin {
 impl Header {
     /// Describes a published entry. Its `parent` is left for the caller, who need not hold the lock
     /// while hashing.
-    pub(crate) fn of(book: &Book, id: NodeId, origin: &Arc<Origin>, layout: &Layout) -> Self {
-        let (node, key) = (&book.index[id], book.index.key(id));
+    pub(crate) fn of(book: &Index, id: NodeId, origin: &Arc<Origin>, layout: &Layout) -> Self {
+        let (node, key) = (&book.tree[id], book.tree.key(id));
         let checkpoint = node.checkpoint();
         Self {
             origin: origin.clone(),

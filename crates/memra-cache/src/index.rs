@@ -41,7 +41,7 @@ pub(crate) use key::{Key, OwnedKey, Prompt};
 pub(crate) use node::{Cost, Extra, Node, NodeRef, Role, Status};
 pub(crate) use room::{Batch, Move, Refusal};
 pub(crate) use tenants::{TenantId, Tenants};
-pub(crate) use tree::Index;
+pub(crate) use tree::Tree;
 
 use crate::index::events::Journal;
 use crate::index::node_map::NodeId;
@@ -65,8 +65,8 @@ impl Level {
 }
 
 #[derive(Debug)]
-pub(crate) struct Book {
-    pub(crate) index: Index,
+pub(crate) struct Index {
+    pub(crate) tree: Tree,
     pub(crate) tenants: Tenants,
     pub(crate) stats: Stats,
     pub(crate) journal: Journal,
@@ -108,7 +108,7 @@ pub(crate) struct TierPlan {
     pub(crate) policy: Box<dyn Policy>,
 }
 
-impl Book {
+impl Index {
     pub(crate) fn new(
         key_len: usize,
         page_cost: Cost,
@@ -123,7 +123,7 @@ impl Book {
             candidates: Candidates::new(policy),
         });
         Self {
-            index: Index::new(key_len),
+            tree: Tree::new(key_len),
             tenants: Tenants::new(default_share),
             stats: Stats::default(),
             journal: Journal::default(),
@@ -176,7 +176,7 @@ impl Book {
     }
 
     pub(crate) fn cost(&self, id: NodeId) -> Cost {
-        self.index[id].extra.as_ref().and_then(|extra| extra.cost).unwrap_or(self.page_cost)
+        self.tree[id].extra.as_ref().and_then(|extra| extra.cost).unwrap_or(self.page_cost)
     }
 
     pub(crate) fn root(&self, owner: &Owner) -> Option<NodeId> {
@@ -192,9 +192,9 @@ impl Book {
         let root = self.root(owner).unwrap_or_else(|| {
             let extra = Extra { owner: Some(owner.clone()), ..Extra::default() };
             let key = Key { binding: Some(owner.name), ..Key::bare(Role::Root, &[]) };
-            let root = self.index.insert(None, &key, Some(Box::new(extra)));
-            self.index[root].status = Status::Ready;
-            self.index[root].tenant = self.tenants.open(&owner.tenant);
+            let root = self.tree.insert(None, &key, Some(Box::new(extra)));
+            self.tree[root].status = Status::Ready;
+            self.tree[root].tenant = self.tenants.open(&owner.tenant);
             self.roots.insert(owner.name, root);
             root
         });
@@ -206,28 +206,28 @@ impl Book {
     pub(crate) fn pin(&mut self, id: NodeId) {
         let mut next = Some(id);
         while let Some(id) = next {
-            self.index[id].pins += 1;
-            if self.index[id].pins > 1 {
+            self.tree[id].pins += 1;
+            if self.tree[id].pins > 1 {
                 return;
             }
             self.count_evictable(id, Level::BOTH, u64::wrapping_sub);
             self.relist(id);
-            next = self.index[id].parent;
+            next = self.tree[id].parent;
         }
     }
 
     pub(crate) fn unpin(&mut self, id: NodeId) {
         let mut next = Some(id);
         while let Some(id) = next {
-            self.index[id].pins -= 1;
-            if self.index[id].pins > 0 {
+            self.tree[id].pins -= 1;
+            if self.tree[id].pins > 0 {
                 return;
             }
-            next = self.index[id].parent;
+            next = self.tree[id].parent;
             self.count_evictable(id, Level::BOTH, u64::wrapping_add);
-            match (self.index[id].status, self.index[id].role) {
+            match (self.tree[id].status, self.tree[id].role) {
                 (Status::Dead, _) => self.free(id),
-                (Status::Writing | Status::Fetching, _) | (_, Role::Parked) => self.discard(id),
+                (Status::Writing | Status::Loading, _) | (_, Role::Parked) => self.discard(id),
                 _ => self.tidy(id),
             }
         }
@@ -235,25 +235,25 @@ impl Book {
 
     /// Makes an entry that has been written visible, unless it was discarded meanwhile.
     pub(crate) fn publish(&mut self, id: NodeId, checksum: Checksum) -> bool {
-        if !self.index[id].is_live() {
+        if !self.tree[id].is_live() {
             return false;
         }
-        (self.index[id].status, self.index[id].checksum) = (Status::Ready, checksum);
-        self.journal.stored(&self.index, id, self.index[id].nearest_level());
+        (self.tree[id].status, self.tree[id].checksum) = (Status::Ready, checksum);
+        self.journal.stored(&self.tree, id, self.tree[id].nearest_level());
         true
     }
 
     /// Removes `top` and everything after it. What is pinned keeps its frames until it is not.
     pub(crate) fn discard(&mut self, top: NodeId) {
-        if !self.index[top].is_live() {
+        if !self.tree[top].is_live() {
             return;
         }
-        let (above, mut id) = (self.index[top].parent, top);
+        let (above, mut id) = (self.tree[top].parent, top);
         loop {
-            while let Some(child) = self.index[id].first_child {
+            while let Some(child) = self.tree[id].first_child {
                 id = child;
             }
-            let parent = self.index[id].parent;
+            let parent = self.tree[id].parent;
             self.discard_leaf(id);
             match parent {
                 Some(parent) if id != top => id = parent,
@@ -263,7 +263,7 @@ impl Book {
         let Some(above) = above else { return };
         if self.pages_need_checkpoint
             && let Node { role: Role::Page, first_child: None, hinted: false, .. } =
-                self.index[above]
+                self.tree[above]
         {
             self.set_hint(above, Some(Hint::Over));
         }
@@ -272,8 +272,7 @@ impl Book {
 
     /// Discards every tree whose owner `doomed` picks.
     pub(crate) fn discard_trees(&mut self, doomed: impl Fn(&Owner) -> bool) {
-        let is_doomed =
-            |&root: &NodeId| self.index[root].owner().is_some_and(|owner| doomed(owner));
+        let is_doomed = |&root: &NodeId| self.tree[root].owner().is_some_and(|owner| doomed(owner));
         let mut roots: Vec<NodeId> = self.roots.values().copied().filter(is_doomed).collect();
         roots.sort_unstable();
         roots.into_iter().for_each(|root| self.discard(root));
@@ -281,19 +280,19 @@ impl Book {
 
     fn discard_leaf(&mut self, id: NodeId) {
         for level in Level::BOTH {
-            if !self.index[id].frames(level).is_empty() {
+            if !self.tree[id].frames(level).is_empty() {
                 self.leave(id, level);
             }
         }
-        if let Some(owner) = self.index[id].owner() {
+        if let Some(owner) = self.tree[id].owner() {
             self.roots.remove(&owner.name);
         } else if let Some(discarded) = &mut self.discarded {
             discarded.push(id);
         }
-        self.index.detach(id);
+        self.tree.detach(id);
         self.set_hint(id, None);
         self.relist(id);
-        if self.index[id].pins == 0 {
+        if self.tree[id].pins == 0 {
             self.free(id);
         }
     }
@@ -303,21 +302,21 @@ impl Book {
             self.vacate(id, level);
             let tier = &mut self.tiers[level as usize];
             if tier.budget > 0 {
-                let node = &self.index[id];
+                let node = &self.tree[id];
                 tier.candidates
                     .policy
                     .forget(Step { id, fingerprint: node.fingerprint }, node.depth as usize);
             }
         }
-        if self.index[id].role == Role::Root {
-            self.tenants.close(self.index[id].tenant);
+        if self.tree[id].role == Role::Root {
+            self.tenants.close(self.tree[id].tenant);
         }
-        self.index.release(id);
+        self.tree.release(id);
     }
 
     /// Gives an entry a copy at `level`.
     fn occupy(&mut self, id: NodeId, level: Level, frames: Frames) {
-        let (bytes, node) = (self.cost(id).bytes, &mut self.index[id]);
+        let (bytes, node) = (self.cost(id).bytes, &mut self.tree[id]);
         node.frames[level as usize] = frames;
         self.tenants[node.tenant].bytes[level as usize] += bytes;
         self.stats.tier_mut(level.tier()).entries += 1;
@@ -325,28 +324,28 @@ impl Book {
         if !pinned {
             self.count_evictable(id, [level], u64::wrapping_add);
         }
-        self.index[parent].children[level as usize] += 1;
+        self.tree[parent].children[level as usize] += 1;
         self.relist(parent);
         self.relist(id);
-        self.journal.stored(&self.index, id, level);
+        self.journal.stored(&self.tree, id, level);
     }
 
     /// The first half of losing a copy: the tree no longer counts it.
     fn leave(&mut self, id: NodeId, level: Level) {
-        self.journal.removed(&self.index, id, level);
-        let parent = self.index[id].parent.expect("a root has no copies");
-        self.index[parent].children[level as usize] -= 1;
+        self.journal.removed(&self.tree, id, level);
+        let parent = self.tree[id].parent.expect("a root has no copies");
+        self.tree[parent].children[level as usize] -= 1;
     }
 
     /// The second half, for an entry that is not pinned: its frames are free.
     fn vacate(&mut self, id: NodeId, level: Level) {
-        if self.index[id].frames(level).is_empty() {
+        if self.tree[id].frames(level).is_empty() {
             return;
         }
         self.count_evictable(id, [level], u64::wrapping_sub);
-        self.tenants[self.index[id].tenant].bytes[level as usize] -= self.cost(id).bytes;
+        self.tenants[self.tree[id].tenant].bytes[level as usize] -= self.cost(id).bytes;
         self.stats.tier_mut(level.tier()).entries -= 1;
-        std::mem::take(&mut self.index[id].frames[level as usize])
+        std::mem::take(&mut self.tree[id].frames[level as usize])
             .give_back(&mut self.tiers[level as usize].extents);
     }
 
@@ -357,7 +356,7 @@ impl Book {
         levels: [Level; N],
         change: impl Fn(u64, u64) -> u64,
     ) {
-        let (cost, node) = (self.cost(id), &self.index[id]);
+        let (cost, node) = (self.cost(id), &self.tree[id]);
         for level in levels.into_iter().filter(|&level| !node.frames(level).is_empty()) {
             let frames = &mut self.tiers[level as usize].evictable_frames;
             *frames = change(*frames, cost.frames[level as usize].into());
@@ -369,7 +368,7 @@ impl Book {
     /// Follows up on a live node that has lost a pin or a child.
     #[inline]
     fn tidy(&mut self, id: NodeId) {
-        match self.index[id] {
+        match self.tree[id] {
             Node { role: Role::Root, pins: 0, first_child: None, .. } => self.discard_leaf(id),
             _ => self.relist(id),
         }
@@ -379,7 +378,7 @@ impl Book {
     #[inline]
     fn relist(&mut self, id: NodeId) {
         for level in Level::BOTH {
-            let node = &self.index[id];
+            let node = &self.tree[id];
             let evictable = node.pins == 0
                 && node.children[level as usize] == 0
                 && node.is_live()
@@ -391,7 +390,7 @@ impl Book {
     }
 
     fn set_listed(&mut self, id: NodeId, level: Level, listed: bool) {
-        let node = &self.index[id];
+        let node = &self.tree[id];
         let candidate = Candidate { id, tenant: node.tenant };
         let hint = node.hinted.then(|| self.hints[&id]);
         let candidates = &mut self.tiers[level as usize].candidates;
@@ -400,19 +399,19 @@ impl Book {
         } else {
             candidates.withdraw(candidate, hint)
         }
-        self.index[id].listed[level as usize] = listed;
+        self.tree[id].listed[level as usize] = listed;
     }
 
     fn set_hint(&mut self, id: NodeId, hint: Option<Hint>) {
-        if !self.index[id].hinted && hint.is_none() {
+        if !self.tree[id].hinted && hint.is_none() {
             return;
         }
         for level in Level::BOTH {
-            if self.index[id].listed[level as usize] {
+            if self.tree[id].listed[level as usize] {
                 self.set_listed(id, level, false);
             }
         }
-        self.index[id].hinted = hint.is_some();
+        self.tree[id].hinted = hint.is_some();
         match hint {
             Some(hint) => self.hints.insert(id, hint),
             None => self.hints.remove(&id),

@@ -4,9 +4,9 @@ use std::time::Duration;
 
 use memra_pinned::Checksum;
 
-use crate::index::node_map::{NodeId, Table};
+use crate::index::node_map::{NodeId, NodeMap};
 use crate::index::policy::{Occasion, Optimal, Policy};
-use crate::index::{Admitted, Book, Cost, Offer, Prompt, TierPlan};
+use crate::index::{Admitted, Cost, Index, Offer, Prompt, TierPlan};
 use crate::memory::Grid;
 use crate::{Error, Eviction, Layout, Model, Result, Scope};
 
@@ -25,7 +25,7 @@ use crate::{Error, Eviction, Layout, Model, Result, Scope};
 /// ```
 #[derive(Debug)]
 pub struct Planner {
-    book: Book,
+    book: Index,
     page_tokens: usize,
     /// The last request's.
     scope: Scope,
@@ -47,10 +47,10 @@ impl Planner {
         let mut unbounded = Self::new(usize::MAX, page_tokens, Eviction::Lru)?;
         let path = |(tenant, tokens): (&str, T)| {
             let (_, last) = unbounded.serve(tenant, tokens.as_ref(), 0);
-            last.map(|last| unbounded.book.index.path(last)).unwrap_or_default()
+            last.map(|last| unbounded.book.tree.path(last)).unwrap_or_default()
         };
         let paths: Vec<_> = requests.into_iter().map(path).collect();
-        let mut next_use = Table::<u32>::default();
+        let mut next_use = NodeMap::<u32>::default();
         let urgencies = |(path, urgency): (Vec<NodeId>, u32)| {
             path.into_iter()
                 .map(|id| std::mem::replace(&mut next_use.grow_to(id)[0], urgency))
@@ -68,7 +68,7 @@ impl Planner {
         }
         let tier =
             TierPlan { frames: Grid::frames_in(pages as u64, 1), budget: pages as u64, policy };
-        let book = Book::single_tier(page_tokens, Cost { frames: [1; 2], bytes: 1 }, tier, 1.0);
+        let book = Index::single_tier(page_tokens, Cost { frames: [1; 2], bytes: 1 }, tier, 1.0);
         Ok(Self {
             book,
             page_tokens,
@@ -112,7 +112,7 @@ impl Planner {
         let Admitted { last, fresh } =
             book.admit(&offer).expect("the planner's model is never reloaded");
         fresh.into_iter().for_each(|id| _ = book.publish(id, Checksum::default()));
-        let cached = Some(last).filter(|&last| book.index[last].depth > 0);
+        let cached = Some(last).filter(|&last| book.tree[last].depth > 0);
         found.last.into_iter().chain([last]).for_each(|id| book.unpin(id));
         (found.pages, cached)
     }

@@ -21,8 +21,8 @@ pub use inspect::{DiskReport, inspect_disk, verify_disk};
 use crate::format::{Flaw, Header};
 use crate::index::hit::Hit;
 use crate::index::policy::Occasion;
-use crate::index::{Book, Level, Prompt};
-use crate::request::runtime::{Entry, Shared};
+use crate::index::{Index, Level, Prompt};
+use crate::request::runtime::{Entry, Runtime};
 use crate::tiering::load::{Arrival, Wanted};
 use crate::{Eviction, Layout, Result, Stats, Tier};
 
@@ -73,14 +73,14 @@ impl Disk {
     }
 
     /// The length of the disk's hit.
-    pub(crate) fn probe(&self, shared: &Shared, prompt: &Prompt<'_>) -> usize {
+    pub(crate) fn probe(&self, shared: &Runtime, prompt: &Prompt<'_>) -> usize {
         Hit::best_of(shared, prompt, self.catalog.lock().book.find(prompt)).tokens
     }
 
     /// Counts as a use of what matches. Returns the hit if it is of more than `resident` tokens.
     pub(crate) fn find(
         &self,
-        shared: &Shared,
+        shared: &Runtime,
         prompt: &Prompt<'_>,
         resident: usize,
     ) -> Option<Wanted> {
@@ -92,12 +92,12 @@ impl Disk {
         let hit = Hit::best_of(shared, prompt, found);
         let checkpoint = hit
             .checkpoint
-            .and_then(|(node, checkpoint)| Some((book.index.resolve(node)?, checkpoint)));
+            .and_then(|(node, checkpoint)| Some((book.tree.resolve(node)?, checkpoint)));
         book.touch(Occasion::Lookup, last, checkpoint.as_ref().map(|&(id, _)| id));
         (hit.tokens > resident).then(|| Wanted {
             tier: Tier::Disk,
             pages: book
-                .index
+                .tree
                 .path(book.page_at(last, hit.pages))
                 .into_iter()
                 .map(|id| names[id])
@@ -109,7 +109,7 @@ impl Disk {
 
     pub(crate) fn read(
         &self,
-        shared: &Shared,
+        shared: &Runtime,
         arrival: &Arrival,
         memory: &mut [&mut [u8]],
     ) -> Result<Checksum> {
@@ -131,11 +131,11 @@ impl Disk {
     }
 
     /// Drops the disk's copy of a pinned entry, which is unreadable or wrong.
-    pub(crate) fn forget(&self, shared: &Shared, entry: &Entry) {
+    pub(crate) fn forget(&self, shared: &Runtime, entry: &Entry) {
         let Some((owner, keys)) = shared.book.lock().keys_to(entry.node) else { return };
         let book = &mut self.catalog.lock().book;
         let found = book.root(&owner).and_then(|root| {
-            keys.iter().try_fold(root, |parent, key| book.index.child(parent, &key.as_key()))
+            keys.iter().try_fold(root, |parent, key| book.tree.child(parent, &key.as_key()))
         });
         found.into_iter().for_each(|id| book.discard(id));
     }
@@ -156,7 +156,7 @@ impl Disk {
         self.folder.lock().unlock();
     }
 
-    pub(crate) fn with_book(&self, change: impl FnOnce(&mut Book)) {
+    pub(crate) fn with_book(&self, change: impl FnOnce(&mut Index)) {
         change(&mut self.catalog.lock().book);
     }
 

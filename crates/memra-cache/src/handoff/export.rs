@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use crate::format::{Header, Name, end_of_stream};
 use crate::index::NodeRef;
-use crate::request::runtime::Shared;
+use crate::request::runtime::Runtime;
 use crate::tiering::lower::{Chain, warm_leaves};
 use crate::tiering::read::Reader;
 use crate::{Cache, Error, Result};
@@ -13,7 +13,7 @@ use crate::{Cache, Error, Result};
 #[derive(Debug)]
 #[must_use = "nothing is written until it is stepped or finished"]
 pub struct Export<W> {
-    shared: Arc<Shared>,
+    shared: Arc<Runtime>,
     output: W,
     room: u64,
     /// Prompts still to go, the hottest first, and the records of the one under way.

@@ -6,22 +6,22 @@ use memra_pinned::Checksum;
 
 use crate::format::{Flaw, Header, Name, PREFIX_BYTES, header_size};
 use crate::index::node_map::NodeId;
-use crate::index::{Book, Level, NodeRef};
-use crate::request::runtime::{Entry, Hold, Shared};
+use crate::index::{Index, Level, NodeRef};
+use crate::request::runtime::{Entry, Pin, Runtime};
 use crate::{Cache, Checkpoint, Result, Scope};
 
 /// An import under way. Dropping it keeps what has been admitted.
 #[derive(Debug)]
 #[must_use = "nothing is read until it is stepped or finished"]
 pub struct Import<R> {
-    shared: Arc<Shared>,
+    shared: Arc<Runtime>,
     input: BufReader<R>,
     ended: bool,
     /// Whether the bytes being passed over have been counted as a damaged record.
     in_damage: bool,
     known: HashMap<Name, NodeRef>,
     /// The end of the prompt under way, and of each before it.
-    last: Option<Hold>,
+    last: Option<Pin>,
     prompts: Vec<NodeRef>,
     /// Host frames that it may still take. Beyond them it would evict its own hotter entries.
     frames: u64,
@@ -99,7 +99,7 @@ impl<R: Read> Import<R> {
         // The hottest came first, and should be the last to go.
         for &last in self.prompts.iter().rev() {
             let mut book = self.shared.book();
-            book.index.resolve(last).into_iter().for_each(|id| book.touch_end(id));
+            book.tree.resolve(last).into_iter().for_each(|id| book.touch_end(id));
         }
         self.prompts.iter().for_each(|&last| self.shared.spill(last));
         Ok(self.imported)
@@ -157,7 +157,7 @@ impl<R: Read> Import<R> {
     }
 
     /// Gives a record its frames, and returns the moves that must run before they are written.
-    fn admit(&mut self, header: &Header) -> Result<(Entry, Hold, u64), Skip> {
+    fn admit(&mut self, header: &Header) -> Result<(Entry, Pin, u64), Skip> {
         let (shared, origin) = (self.shared.clone(), &header.origin);
         if origin.layout != shared.layout_digest {
             return Err(Skip::OtherLayout);
@@ -171,7 +171,7 @@ impl<R: Read> Import<R> {
             .fit(&shared.layout, shared.memory.pool().is_some())
             .map_err(|_| Skip::Damaged)?;
         let parent = self.known.get(&header.parent).copied();
-        if parent != self.last.as_ref().map(|last| shared.book.lock().index.reference(last.node)) {
+        if parent != self.last.as_ref().map(|last| shared.book.lock().tree.reference(last.node)) {
             self.end_prompt();
         }
         let name = header.name();
@@ -181,7 +181,7 @@ impl<R: Read> Import<R> {
                 book.pin_root(&owner).map_err(|_| Skip::OtherModel)?
             }
             parent => parent
-                .and_then(|parent| book.index.resolve(parent))
+                .and_then(|parent| book.tree.resolve(parent))
                 .inspect(|&parent| book.pin(parent))
                 .ok_or(Skip::Orphaned)?,
         };
@@ -193,18 +193,18 @@ impl<R: Read> Import<R> {
 
     fn append(
         &mut self,
-        book: &mut Book,
+        book: &mut Index,
         parent: NodeId,
         header: &Header,
         name: Name,
         checkpoint: Option<Arc<Checkpoint>>,
     ) -> Result<NodeId, Skip> {
-        let above = &book.index[parent];
+        let above = &book.tree[parent];
         if above.depth != header.pages_before || above.checkpoint().is_some() {
             return Err(Skip::Damaged);
         }
-        if let Some(present) = book.index.child(parent, &header.key()) {
-            self.known.insert(name, book.index.reference(present));
+        if let Some(present) = book.tree.child(parent, &header.key()) {
+            self.known.insert(name, book.tree.reference(present));
             return Err(Skip::Present);
         }
         let grid = &self.shared.memory.grid;
@@ -237,7 +237,7 @@ impl<R: Read> Import<R> {
         if let Some(last) = self.last.take() {
             let mut book = self.shared.book();
             book.touch_end(last.node);
-            self.prompts.push(book.index.reference(last.node));
+            self.prompts.push(book.tree.reference(last.node));
         }
     }
 

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::{Book, Cost, Extra, Frames, Key, Level, Prompt, Refusal, Status};
+use super::{Cost, Extra, Frames, Index, Key, Level, Prompt, Refusal, Status};
 use crate::Checkpoint;
 use crate::index::node_map::NodeId;
 use crate::index::policy::Occasion;
@@ -27,7 +27,7 @@ pub(crate) struct Admitted {
     pub(crate) fresh: Vec<NodeId>,
 }
 
-impl Book {
+impl Index {
     /// Adds as much of the offer as fits, evicting only for what it adds.
     pub(crate) fn admit(&mut self, offer: &Offer<'_>) -> Result<Admitted, Refusal> {
         let prompt = &offer.prompt;
@@ -35,15 +35,15 @@ impl Book {
         let mut last = self.descend(root, prompt);
         self.move_pin(root, last);
 
-        let known_pages = self.index[last].depth as usize;
+        let known_pages = self.tree[last].depth as usize;
         let mut checkpoint = offer.checkpoint.clone();
         let mut twin = None;
         if let Some((new, _)) = &checkpoint
             && known_pages == prompt.pages()
         {
-            twin = self.index.child(last, &prompt.checkpoint_key(new.position()));
+            twin = self.tree.child(last, &prompt.checkpoint_key(new.position()));
             if let Some(twin) = twin
-                && self.index[twin].checkpoint().is_some_and(|old| old.covers(&new.sizes))
+                && self.tree[twin].checkpoint().is_some_and(|old| old.covers(&new.sizes))
             {
                 self.move_pin(last, twin);
                 (last, checkpoint) = (twin, None);
@@ -96,14 +96,14 @@ impl Book {
         costs: impl Iterator<Item = [Cost; 2]>,
     ) -> (Vec<Level>, Option<Refusal>) {
         let [mut device, mut host] =
-            Level::BOTH.map(|level| self.room(level, self.index[last].tenant));
+            Level::BOTH.map(|level| self.room(level, self.tree[last].tenant));
         // The device holds whole prefixes, so what is only on the host must come up first.
         let mut on_device = self
-            .index
+            .tree
             .ancestors(last)
-            .take_while(|&id| !self.index[id].is_in(Level::Device))
+            .take_while(|&id| !self.tree[id].is_in(Level::Device))
             .try_for_each(|id| {
-                if self.index[id].status == Status::Ready {
+                if self.tree[id].status == Status::Ready {
                     device.reserve(self.cost(id))
                 } else {
                     Err(Refusal::Full)
@@ -136,7 +136,7 @@ impl Book {
         special: Option<(Option<Arc<Checkpoint>>, Cost)>,
     ) -> Result<NodeId, Refusal> {
         let cost = special.as_ref().map_or(self.page_cost, |&(_, cost)| cost);
-        let mut room = self.room(Level::Host, self.index[parent].tenant);
+        let mut room = self.room(Level::Host, self.tree[parent].tenant);
         room.reserve(cost).inspect_err(|&why| self.count_refusal(why))?;
         Ok(self.append(parent, key, Level::Host, special, None))
     }
@@ -151,7 +151,7 @@ impl Book {
         block: Option<u32>,
     ) -> NodeId {
         let (tenant, cost) =
-            (self.index[parent].tenant, special.as_ref().map_or(self.page_cost, |&(_, cost)| cost));
+            (self.tree[parent].tenant, special.as_ref().map_or(self.page_cost, |&(_, cost)| cost));
         let frames = match block {
             Some(block) => {
                 self.make_room(level, tenant, Cost { frames: [0; 2], ..cost });
@@ -162,9 +162,9 @@ impl Book {
         let extra = special.map(|(checkpoint, cost)| {
             Box::new(Extra { checkpoint, cost: Some(cost), ..Extra::default() })
         });
-        let id = self.index.insert(Some(parent), key, extra);
+        let id = self.tree.insert(Some(parent), key, extra);
         // The pin that the parent had is now the one that it has for a pinned child.
-        self.index[id].pins = 1;
+        self.tree[id].pins = 1;
         self.occupy(id, level, frames);
         id
     }

@@ -2,13 +2,13 @@
 
 use std::collections::HashMap;
 
-use super::{Book, Level, Role, Status};
+use super::{Index, Level, Role, Status};
 
-impl Book {
+impl Index {
     /// Panics unless the invariants hold. Returns how many device frames no entry has and are not
     /// free: a paged engine's writable blocks.
     pub(crate) fn check(&self) -> u64 {
-        let nodes = || self.index.ids().map(|id| (id, &self.index[id]));
+        let nodes = || self.tree.ids().map(|id| (id, &self.tree[id]));
         let mut pinned_children = HashMap::new();
         for (id, node) in nodes() {
             assert!(
@@ -21,17 +21,17 @@ impl Book {
             };
             *pinned_children.entry(parent).or_insert(0) += u32::from(node.pins > 0);
             if node.is_live() {
-                assert!(self.index[parent].is_live());
+                assert!(self.tree[parent].is_live());
                 assert!(node.is_in(node.nearest_level()), "{node:?} has no copy");
-                assert!(!node.is_in(Level::Device) || self.index[parent].is_in(Level::Device));
+                assert!(!node.is_in(Level::Device) || self.tree[parent].is_in(Level::Device));
                 assert!(
                     node.role == Role::Parked
-                        || self.index.child(parent, &self.index.key(id)) == Some(id)
+                        || self.tree.child(parent, &self.tree.key(id)) == Some(id)
                 );
             }
         }
-        assert!(pinned_children.iter().all(|(&id, &count)| self.index[id].pins >= count));
-        self.index.check();
+        assert!(pinned_children.iter().all(|(&id, &count)| self.tree[id].pins >= count));
+        self.tree.check();
         let trees = nodes().filter(|(_, node)| node.role == Role::Root).count();
         assert_eq!(self.tenants.accounts().map(|account| account.trees).sum::<usize>(), trees);
 
@@ -45,7 +45,7 @@ impl Book {
                 // Panics if a frame is free, or another entry's.
                 node.frames(level).clone().give_back(&mut extents);
                 let children =
-                    self.index.children(id).filter(|&child| self.index[child].is_in(level)).count();
+                    self.tree.children(id).filter(|&child| self.tree[child].is_in(level)).count();
                 assert_eq!(node.children[at] as usize, children);
                 assert_eq!(node.listed[at], node.pins == 0 && children == 0);
                 let unpinned = u64::from(node.pins == 0);

@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 
 use crate::index::node_map::NodeId;
-use crate::index::{Index, Level, Role, Status};
+use crate::index::{Level, Role, Status, Tree};
 use crate::{Model, Tier};
 
 /// A page or a checkpoint arrived in the device or host tier, or left it.
@@ -76,9 +76,9 @@ pub(crate) struct Journal {
 
 impl Journal {
     #[inline]
-    pub(crate) fn stored(&mut self, index: &Index, id: NodeId, level: Level) {
-        self.note(index, id, level, || {
-            let (key, above) = (index.key(id), &index[index[id].parent.unwrap_or(id)]);
+    pub(crate) fn stored(&mut self, tree: &Tree, id: NodeId, level: Level) {
+        self.note(tree, id, level, || {
+            let (key, above) = (tree.key(id), &tree[tree[id].parent.unwrap_or(id)]);
             let parent =
                 above.owner().map_or(Parent::Page(above.fingerprint), |owner| Parent::Scope {
                     model: owner.generation.model.clone(),
@@ -91,13 +91,13 @@ impl Journal {
     }
 
     #[inline]
-    pub(crate) fn removed(&mut self, index: &Index, id: NodeId, level: Level) {
-        self.note(index, id, level, || Change::Removed);
+    pub(crate) fn removed(&mut self, tree: &Tree, id: NodeId, level: Level) {
+        self.note(tree, id, level, || Change::Removed);
     }
 
     #[inline]
-    fn note(&mut self, index: &Index, id: NodeId, level: Level, change: impl FnOnce() -> Change) {
-        let node = &index[id];
+    fn note(&mut self, tree: &Tree, id: NodeId, level: Level, change: impl FnOnce() -> Change) {
+        let node = &tree[id];
         if self.capacity == 0 || node.status != Status::Ready || node.role == Role::Parked {
             return;
         }

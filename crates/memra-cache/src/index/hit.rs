@@ -4,8 +4,8 @@ use std::sync::Arc;
 
 use crate::Checkpoint;
 use crate::index::node_map::NodeId;
-use crate::index::{Book, Found, NodeRef, Prompt, Role};
-use crate::request::runtime::{Entry, Shared};
+use crate::index::{Found, Index, NodeRef, Prompt, Role};
+use crate::request::runtime::{Entry, Runtime};
 
 /// What a lease would restore.
 #[derive(Clone, Debug, Default)]
@@ -25,7 +25,7 @@ pub(crate) struct Options {
 }
 
 impl Options {
-    pub(crate) fn best(&self, shared: &Shared, limit: usize) -> Hit {
+    pub(crate) fn best(&self, shared: &Runtime, limit: usize) -> Hit {
         let checkpoints = self.checkpoints.iter().map(|(_, checkpoint)| &**checkpoint);
         let (tokens, pages, chosen) =
             Hit::choose(shared, self.prompt_tokens, self.pages, checkpoints, limit);
@@ -33,7 +33,7 @@ impl Options {
     }
 }
 
-impl Shared {
+impl Runtime {
     /// The length of the hit in the device and host tiers.
     pub(crate) fn resident_tokens(&self, prompt: &Prompt<'_>) -> usize {
         Hit::best_of(self, prompt, self.book.lock().find(prompt)).tokens
@@ -42,7 +42,7 @@ impl Shared {
 
 impl Hit {
     pub(crate) fn best_of(
-        shared: &Shared,
+        shared: &Runtime,
         prompt: &Prompt<'_>,
         Found { pages, checkpoints, .. }: Found,
     ) -> Self {
@@ -51,7 +51,7 @@ impl Hit {
 
     /// The tokens and pages of the longest hit within `limit`, and which checkpoint it ends at.
     pub(crate) fn choose<'c>(
-        shared: &Shared,
+        shared: &Runtime,
         prompt_tokens: usize,
         pages: usize,
         checkpoints: impl DoubleEndedIterator<Item = &'c Checkpoint> + ExactSizeIterator,
@@ -76,7 +76,7 @@ impl Hit {
     }
 
     /// The hit that is left if only the first `pages` pages can be trusted.
-    pub(crate) fn tokens_without_checkpoint(shared: &Shared, pages: usize, limit: usize) -> usize {
+    pub(crate) fn tokens_without_checkpoint(shared: &Runtime, pages: usize, limit: usize) -> usize {
         let layout = &shared.layout;
         if layout.needs_checkpoint() {
             return 0;
@@ -92,18 +92,18 @@ impl Hit {
     }
 
     /// `on_path` is a live entry at or beyond the hit's pages.
-    pub(crate) fn last_entry(&self, book: &Book, on_path: NodeId) -> Option<NodeId> {
+    pub(crate) fn last_entry(&self, book: &Index, on_path: NodeId) -> Option<NodeId> {
         match &self.checkpoint {
-            Some((node, _)) => book.index.resolve(*node),
+            Some((node, _)) => book.tree.resolve(*node),
             None => Some(book.page_at(on_path, self.pages))
-                .filter(|&id| book.index[id].role != Role::Root),
+                .filter(|&id| book.tree[id].role != Role::Root),
         }
     }
 }
 
 /// The nearest copy of each entry up to `last`.
-pub(crate) fn entries_to(book: &Book, last: NodeId) -> Vec<Entry> {
-    book.index.path(last).into_iter().map(|id| Entry::nearest(book, id)).collect()
+pub(crate) fn entries_to(book: &Index, last: NodeId) -> Vec<Entry> {
+    book.tree.path(last).into_iter().map(|id| Entry::nearest(book, id)).collect()
 }
 
 /// Shares the first `tokens` tokens out among the tiers that hold them.

@@ -62,7 +62,7 @@ pub(crate) enum Status {
     /// Its bytes are on their way. Whoever is writing them holds a pin.
     Writing,
     /// The same, from a lower tier. It can be hit, and a restore then waits for it.
-    Fetching,
+    Loading,
     Ready,
     /// Out of the tree, and keeping its frames only until its pins go.
     Dead,

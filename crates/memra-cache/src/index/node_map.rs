@@ -23,14 +23,14 @@ impl NodeId {
 ///
 /// It grows by chunks, so it never holds twice what it needs or stalls to move what it has.
 #[derive(Debug)]
-pub(crate) struct Table<T> {
+pub(crate) struct NodeMap<T> {
     chunks: Vec<Box<[T]>>,
     width: usize,
     /// A chunk has two to this power rows.
     shift: u32,
 }
 
-impl<T: Default> Table<T> {
+impl<T: Default> NodeMap<T> {
     pub(crate) fn new(width: usize) -> Self {
         Self { chunks: Vec::new(), width, shift: (CHUNK_ITEMS / width).max(1).ilog2() }
     }
@@ -47,13 +47,13 @@ impl<T: Default> Table<T> {
     }
 }
 
-impl<T: Default> Default for Table<T> {
+impl<T: Default> Default for NodeMap<T> {
     fn default() -> Self {
         Self::new(1)
     }
 }
 
-impl<T> Table<T> {
+impl<T> NodeMap<T> {
     #[inline]
     pub(crate) fn row(&self, id: NodeId) -> &[T] {
         let (chunk, start) = self.place(id);
@@ -67,7 +67,7 @@ impl<T> Table<T> {
 }
 
 /// For tables one item wide.
-impl<T> std::ops::Index<NodeId> for Table<T> {
+impl<T> std::ops::Index<NodeId> for NodeMap<T> {
     type Output = T;
 
     #[inline]
@@ -76,7 +76,7 @@ impl<T> std::ops::Index<NodeId> for Table<T> {
     }
 }
 
-impl<T> std::ops::IndexMut<NodeId> for Table<T> {
+impl<T> std::ops::IndexMut<NodeId> for NodeMap<T> {
     #[inline]
     fn index_mut(&mut self, id: NodeId) -> &mut T {
         &mut self.chunks[id.index() / CHUNK_ITEMS][id.index() % CHUNK_ITEMS]

@@ -2,9 +2,9 @@
 
 use std::ops::Range;
 
-use super::{Book, Frames, Level, Move};
+use super::{Frames, Index, Level, Move};
 
-impl Book {
+impl Index {
     /// Empties up to `wanted` of `slabs`, passing over those that hold something pinned, and
     /// returns their places in `slabs`.
     ///
@@ -12,7 +12,7 @@ impl Book {
     pub(crate) fn retire(&mut self, slabs: &[Range<u32>], wanted: usize) -> Vec<usize> {
         let slab_of = |frame: u32| slabs.partition_point(|slab| slab.end <= frame);
         let mut available = vec![true; slabs.len()];
-        for node in self.index.ids().map(|id| &self.index[id]).filter(|node| node.pins > 0) {
+        for node in self.tree.ids().map(|id| &self.tree[id]).filter(|node| node.pins > 0) {
             for run in node.frames(Level::Device).runs() {
                 available[slab_of(run.start)..=slab_of(run.end - 1)].fill(false);
             }
@@ -29,9 +29,9 @@ impl Book {
             retired[slab] = true;
             tier.extents.take_within(slabs[slab].start as usize..slabs[slab].end as usize);
         }
-        for id in self.index.ids().collect::<Vec<_>>() {
+        for id in self.tree.ids().collect::<Vec<_>>() {
             let mut kept = Frames::None;
-            for mut run in std::mem::take(&mut self.index[id].frames[Level::Device as usize])
+            for mut run in std::mem::take(&mut self.tree[id].frames[Level::Device as usize])
                 .runs()
                 .iter()
                 .cloned()
@@ -53,7 +53,7 @@ impl Book {
                     }
                 }
             }
-            self.index[id].frames[Level::Device as usize] = kept;
+            self.tree[id].frames[Level::Device as usize] = kept;
         }
         chosen
     }

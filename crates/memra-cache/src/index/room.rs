@@ -3,7 +3,7 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use super::{Book, Cost, Frames, Level, Status, TenantId};
+use super::{Cost, Frames, Index, Level, Status, TenantId};
 use crate::Checkpoint;
 use crate::index::node_map::NodeId;
 
@@ -53,7 +53,7 @@ pub(crate) struct Batch {
     pub(crate) moves: Vec<Move>,
 }
 
-impl Book {
+impl Index {
     pub(crate) fn room(&self, level: Level, tenant: TenantId) -> Room {
         let (tier, account) = (&self.tiers[level as usize], &self.tenants[tenant]);
         let held = account.bytes[level as usize] - account.evictable_bytes[level as usize];
@@ -113,22 +113,22 @@ impl Book {
         let victim = self.tiers[level as usize].candidates.victim(tenant, self.now);
         let victim = victim.expect("unpinned copies always include a leaf");
         self.stats.tier_mut(level.tier()).evictions += 1;
-        if level == Level::Device && !self.index[victim].is_in(Level::Host) {
+        if level == Level::Device && !self.tree[victim].is_in(Level::Host) {
             self.copy_across(victim, Level::Host);
         }
-        if !Level::BOTH.iter().all(|&level| self.index[victim].is_in(level)) {
+        if !Level::BOTH.iter().all(|&level| self.tree[victim].is_in(level)) {
             return self.discard(victim);
         }
         self.leave(victim, level);
         self.vacate(victim, level);
         self.relist(victim);
-        self.index[victim].parent.into_iter().for_each(|parent| self.relist(parent));
+        self.tree[victim].parent.into_iter().for_each(|parent| self.relist(parent));
     }
 
     /// Copies to the device as much of the path to `id`, which is pinned, as fits.
     pub(crate) fn promote(&mut self, id: NodeId) {
         for id in self.host_only_path(id) {
-            if self.index[id].status != Status::Ready || !self.copy_across(id, Level::Device) {
+            if self.tree[id].status != Status::Ready || !self.copy_across(id, Level::Device) {
                 return;
             }
         }
@@ -136,21 +136,18 @@ impl Book {
 
     /// The entries on the way to `id` that are not on the device, first to last.
     pub(super) fn host_only_path(&self, id: NodeId) -> Vec<NodeId> {
-        let mut path: Vec<_> = self
-            .index
-            .ancestors(id)
-            .take_while(|&id| !self.index[id].is_in(Level::Device))
-            .collect();
+        let mut path: Vec<_> =
+            self.tree.ancestors(id).take_while(|&id| !self.tree[id].is_in(Level::Device)).collect();
         path.reverse();
         path
     }
 
     /// Makes a block that already holds a pinned page's bytes its device copy, if the rules allow.
     pub(crate) fn adopt(&mut self, id: NodeId, block: u32) -> bool {
-        let (node, cost) = (&self.index[id], Cost { frames: [0; 2], ..self.cost(id) });
+        let (node, cost) = (&self.tree[id], Cost { frames: [0; 2], ..self.cost(id) });
         let allowed = node.is_live()
             && !node.is_in(Level::Device)
-            && node.parent.is_some_and(|parent| self.index[parent].is_in(Level::Device))
+            && node.parent.is_some_and(|parent| self.tree[parent].is_in(Level::Device))
             && self.room(Level::Device, node.tenant).reserve(cost).is_ok();
         if allowed {
             self.make_room(Level::Device, node.tenant, cost);
@@ -161,21 +158,21 @@ impl Book {
     }
 
     fn copy_across(&mut self, id: NodeId, to: Level) -> bool {
-        let (tenant, cost) = (self.index[id].tenant, self.cost(id));
+        let (tenant, cost) = (self.tree[id].tenant, self.cost(id));
         if self.room(to, tenant).reserve(cost).is_err() {
             return false;
         }
         let frames = self.make_room(to, tenant, cost);
         self.occupy(id, to, frames);
-        let node = &self.index[id];
+        let node = &self.tree[id];
         let [device, host] = node.frames.clone();
         self.plan(id, Move::Entry { to, device, host, checkpoint: node.checkpoint().cloned() });
         true
     }
 
     pub(super) fn plan(&mut self, id: NodeId, planned: Move) {
-        self.index[id].moved_in = self.last_batch + 1;
-        self.moves.push((self.index.reference(id), planned));
+        self.tree[id].moved_in = self.last_batch + 1;
+        self.moves.push((self.tree.reference(id), planned));
     }
 
     /// Closes the batch of moves that this call planned, and returns the latest batch's number.
@@ -184,7 +181,7 @@ impl Book {
             return self.last_batch;
         }
         // A page that was demoted and then evicted by the same call has lost its frames to another.
-        let wanted = self.moves.drain(..).filter(|&(node, _)| self.index.resolve(node).is_some());
+        let wanted = self.moves.drain(..).filter(|&(node, _)| self.tree.resolve(node).is_some());
         let mut moves: Vec<Move> = wanted.map(|(_, planned)| planned).collect();
         let goes_to =
             |planned: &Move, level| matches!(planned, Move::Entry { to, .. } if *to == level);

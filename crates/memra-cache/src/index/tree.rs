@@ -2,22 +2,22 @@
 
 use std::collections::BTreeMap;
 use std::hash::BuildHasher;
-use std::ops::{Index as IndexOp, IndexMut};
+use std::ops::{Index, IndexMut};
 
 use foldhash::quality::RandomState;
 use hashbrown::HashTable;
 
 use super::{Extra, Key, Node, NodeRef, Role, Status};
-use crate::index::node_map::{NodeId, Table};
+use crate::index::node_map::{NodeId, NodeMap};
 
 /// A tree for each scope, a page to an edge.
 ///
 /// Most nodes have one child, so a step compares the first child and only then hashes. Only later
 /// siblings and checkpoints are in the hash table.
 #[derive(Debug)]
-pub(crate) struct Index {
-    nodes: Table<Node>,
-    page_tokens: Table<u32>,
+pub(crate) struct Tree {
+    nodes: NodeMap<Node>,
+    page_tokens: NodeMap<u32>,
     used: usize,
     free: Vec<NodeId>,
     by_fingerprint: HashTable<NodeId>,
@@ -26,12 +26,12 @@ pub(crate) struct Index {
     hasher: RandomState,
 }
 
-impl Index {
+impl Tree {
     /// An index whose page keys are `key_len` tokens long.
     pub(super) fn new(key_len: usize) -> Self {
         Self {
-            nodes: Table::default(),
-            page_tokens: Table::new(key_len),
+            nodes: NodeMap::default(),
+            page_tokens: NodeMap::new(key_len),
             used: 0,
             free: Vec::new(),
             by_fingerprint: HashTable::new(),
@@ -214,7 +214,7 @@ impl Index {
     }
 }
 
-impl IndexOp<NodeId> for Index {
+impl Index<NodeId> for Tree {
     type Output = Node;
 
     #[inline]
@@ -223,7 +223,7 @@ impl IndexOp<NodeId> for Index {
     }
 }
 
-impl IndexMut<NodeId> for Index {
+impl IndexMut<NodeId> for Tree {
     #[inline]
     fn index_mut(&mut self, id: NodeId) -> &mut Node {
         &mut self.nodes[id]

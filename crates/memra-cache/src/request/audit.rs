@@ -37,8 +37,8 @@ impl Lease {
         let Some(hold) = &self.hold else { return Ok(AuditDigest(hash.finalize().into())) };
         let book = shared.book.lock();
         let (entries, mut described) = (entries_to(&book, hold.node), Vec::new());
-        for (id, entry) in book.index.path(hold.node).into_iter().zip(&entries) {
-            describe(&mut described, &book.index.key(id), entry.checkpoint.as_deref());
+        for (id, entry) in book.tree.path(hold.node).into_iter().zip(&entries) {
+            describe(&mut described, &book.tree.key(id), entry.checkpoint.as_deref());
         }
         drop(book);
         hash.update(described);

@@ -4,8 +4,8 @@ use std::sync::Arc;
 
 use crate::index::hit::{Hit, Options};
 use crate::index::policy::Occasion;
-use crate::index::{Book, Found, NodeRef};
-use crate::request::runtime::{Hold, Shared};
+use crate::index::{Found, Index, NodeRef};
+use crate::request::runtime::{Pin, Runtime};
 use crate::{Cache, Checkpoint, Result, Scope};
 
 /// The cached start of a prompt, which nothing evicts until the lease is dropped.
@@ -14,11 +14,11 @@ use crate::{Cache, Checkpoint, Result, Scope};
 /// be whole pages: a cached prompt of 8,208 tokens hits 8,207.
 #[derive(Debug)]
 pub struct Lease {
-    pub(crate) shared: Arc<Shared>,
+    pub(crate) shared: Arc<Runtime>,
     pub(crate) scope: Scope,
     pub(crate) prompt: Arc<[u32]>,
     /// On the hit's last entry.
-    pub(crate) hold: Option<Hold>,
+    pub(crate) hold: Option<Pin>,
     pub(crate) hit: Hit,
     /// The length that the engine was last given, and may have begun to compute from.
     pub(crate) promised: usize,
@@ -71,7 +71,7 @@ impl Lease {
     /// A lease on a parked request.
     pub(crate) fn parked(
         scope: &Scope,
-        hold: Hold,
+        hold: Pin,
         node: NodeRef,
         checkpoint: Arc<Checkpoint>,
     ) -> Self {
@@ -123,11 +123,11 @@ impl Lease {
 
     /// Returns the hold if nothing is left, to be dropped once the book is unlocked.
     #[must_use]
-    pub(crate) fn cut(&mut self, book: &mut Book, tokens: usize) -> Option<Hold> {
+    pub(crate) fn cut(&mut self, book: &mut Index, tokens: usize) -> Option<Pin> {
         let hold = self.hold.as_mut()?;
-        let live = book.index.ancestors(hold.node).find(|&id| book.index[id].is_live());
-        self.options.pages = live.map_or(0, |id| book.index[id].depth as usize);
-        self.options.checkpoints.retain(|(node, _)| book.index.resolve(*node).is_some());
+        let live = book.tree.ancestors(hold.node).find(|&id| book.tree[id].is_live());
+        self.options.pages = live.map_or(0, |id| book.tree[id].depth as usize);
+        self.options.checkpoints.retain(|(node, _)| book.tree.resolve(*node).is_some());
         self.hit = self.options.best(&self.shared, tokens.min(self.hit.tokens));
         match live.and_then(|live| self.hit.last_entry(book, live)) {
             Some(last) => book.move_pin(std::mem::replace(&mut hold.node, last), last),

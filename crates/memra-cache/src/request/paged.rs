@@ -9,9 +9,9 @@ use blocks::Claim;
 use memra_core::Stream;
 
 use crate::index::node_map::NodeId;
-use crate::index::{Book, Frames, Prompt, Role};
+use crate::index::{Frames, Index, Prompt, Role};
 use crate::request::restore::{Dependency, Verdict};
-use crate::request::runtime::{Entry, Shared};
+use crate::request::runtime::{Entry, Runtime};
 use crate::transfer::launch::wait_for;
 use crate::{Error, Lease, Place, Result, Scope, Stored, Ticket, Tier};
 
@@ -21,7 +21,7 @@ use crate::{Error, Lease, Place, Result, Scope, Stored, Ticket, Tier};
 /// far on every stream that it has been given has run.
 #[derive(Debug)]
 pub struct BlockTable {
-    shared: Arc<Shared>,
+    shared: Arc<Runtime>,
     scope: Scope,
     blocks: Vec<u32>,
     owned: Arc<Blocks>,
@@ -45,7 +45,7 @@ impl BlockTable {
         let last_page = lease.hold.as_ref().and_then(|hold| {
             let mut book = shared.book.lock();
             let page = Some(book.page_at(hold.node, usize::MAX))
-                .filter(|&id| book.index[id].role == Role::Page)?;
+                .filter(|&id| book.tree[id].role == Role::Page)?;
             book.pin(page);
             Some(page)
         });
@@ -75,7 +75,7 @@ impl BlockTable {
     pub fn grow(&mut self, tokens: usize, streams: impl AsRef<[Stream]>) -> Result<()> {
         let streams = self.shared.streams(streams.as_ref())?;
         self.owned.used_on(&streams);
-        self.screen_restore(true)?;
+        self.check_restore(true)?;
         let missing =
             tokens.div_ceil(self.shared.layout.page_tokens()).saturating_sub(self.blocks.len());
         if missing == 0 {
@@ -103,7 +103,7 @@ impl BlockTable {
         place: impl Into<Place<'a>>,
         streams: impl AsRef<[Stream]>,
     ) -> Result<Ticket<Stored>> {
-        let verdict = self.screen_restore(false)?;
+        let verdict = self.check_restore(false)?;
         let (shared, streams) = (&self.shared, self.shared.streams(streams.as_ref())?);
         let (prompt, engine) =
             (shared.prompt(&self.scope, tokens)?, shared.engine(place.into(), Some(&self.blocks))?);
@@ -120,7 +120,7 @@ impl BlockTable {
                 claim.private.remove(&self.blocks[entry.page]);
             }
             let page = book.page_at(draft.hold.node, usize::MAX);
-            if book.index[page].depth > last_page.map_or(0, |last| book.index[last].depth) {
+            if book.tree[page].depth > last_page.map_or(0, |last| book.tree[last].depth) {
                 book.pin(page);
                 claim.last_page.replace(page).into_iter().for_each(|earlier| book.unpin(earlier));
             }
@@ -135,7 +135,7 @@ impl BlockTable {
         place: impl Into<Place<'a>>,
         streams: impl AsRef<[Stream]>,
     ) -> Result<Ticket<Lease>> {
-        let verdict = self.screen_restore(false)?;
+        let verdict = self.check_restore(false)?;
         let (shared, streams) = (&self.shared, self.shared.streams(streams.as_ref())?);
         self.check_covers(position)?;
         self.owned.used_on(&streams);
@@ -159,11 +159,11 @@ impl BlockTable {
 
     /// Returns the restore's verdict if it is still to come. `may_cut` lets a failure that the
     /// engine knows of shorten the table, instead of being an error.
-    fn screen_restore(&mut self, may_cut: bool) -> Result<Vec<Dependency>> {
+    fn check_restore(&mut self, may_cut: bool) -> Result<Vec<Dependency>> {
         let failure = self
             .restore
             .as_ref()
-            .filter(|verdict| may_cut && verdict.is_forgiven())
+            .filter(|verdict| may_cut && verdict.is_acknowledged())
             .and_then(|verdict| verdict.outcome.get());
         if let Some(outcome) = failure.filter(|outcome| outcome.failure.is_some()) {
             let pages = outcome.tokens().div_ceil(self.shared.layout.page_tokens());
@@ -177,7 +177,7 @@ impl BlockTable {
             }
             self.restore = None;
         }
-        self.shared.screen(self.restore.iter().map(Dependency::on).collect())
+        self.shared.check_sound(self.restore.iter().map(Dependency::on).collect())
     }
 }
 
@@ -188,21 +188,21 @@ impl Drop for BlockTable {
 }
 
 /// Refuses a prompt that does not agree with the pages up to `last`.
-fn check_continues(book: &Book, last: NodeId, prompt: &Prompt<'_>) -> Result<()> {
-    let mut pages = book.index.path(last).into_iter().take(prompt.pages()).enumerate();
-    match pages.find(|&(page, id)| book.index.key(id) != prompt.page_key(page)) {
+fn check_continues(book: &Index, last: NodeId, prompt: &Prompt<'_>) -> Result<()> {
+    let mut pages = book.tree.path(last).into_iter().take(prompt.pages()).enumerate();
+    match pages.find(|&(page, id)| book.tree.key(id) != prompt.page_key(page)) {
         Some((page, _)) => Err(Error::Diverged { position: page * prompt.page_tokens }),
         None => Ok(()),
     }
 }
 
-impl Shared {
+impl Runtime {
     /// Takes writable blocks, and returns the batch of moves that vacates them.
     fn take_blocks(&self, count: usize) -> Result<(Frames, u64)> {
         if count == 0 {
             return Ok((Frames::None, 0));
         }
-        self.release_stragglers();
+        self.retry_releases();
         self.reap();
         let mut book = self.book();
         let no_room = || Error::NoRoom {

@@ -20,7 +20,7 @@ pub(crate) use verdict::{Failure, Outcome, Verdict};
 use crate::index::hit::entries_to;
 use crate::memory::Located;
 use crate::memory::state::{Access, EngineSide};
-use crate::request::runtime::Shared;
+use crate::request::runtime::Runtime;
 use crate::transfer::launch::{Action, Launch, Way};
 use crate::{BlockTable, Cache, Error, Lease, Place, Result, Ticket};
 
@@ -31,7 +31,7 @@ use crate::{BlockTable, Cache, Error, Lease, Place, Result, Ticket};
 #[derive(Debug)]
 #[must_use = "nothing is restored until the batch is launched"]
 pub struct RestoreBatch<'a> {
-    shared: Arc<Shared>,
+    shared: Arc<Runtime>,
     requests: Vec<Request<'a>>,
     /// Where the copying requests' memory starts.
     memories: HashSet<(DeviceId, u64)>,
@@ -123,7 +123,7 @@ impl Lease {
 }
 
 impl<'a> RestoreBatch<'a> {
-    fn new(shared: &Arc<Shared>) -> Self {
+    fn new(shared: &Arc<Runtime>) -> Self {
         Self { shared: shared.clone(), requests: Vec::new(), memories: HashSet::new(), moved_in: 0 }
     }
 

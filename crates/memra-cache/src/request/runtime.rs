@@ -12,7 +12,7 @@ use memra_pinned::{Checksum, Copier};
 use parking_lot::{Mutex, MutexGuard};
 
 use crate::index::node_map::NodeId;
-use crate::index::{Book, Frames, Level, NodeRef, Status};
+use crate::index::{Frames, Index, Level, NodeRef, Status};
 use crate::memory::state::EngineSide;
 use crate::memory::{Located, Memory};
 use crate::model::layout::Shape;
@@ -27,13 +27,13 @@ use crate::{Checkpoint, Error, Layout, Place, Result, Tier};
 pub(crate) type Clock = Box<dyn Fn() -> Duration + Send + Sync>;
 
 /// Locks are taken in this order: a job's, the mover's, a block table's, the book's. The rest are
-/// held alone. Nothing is copied, waited for or dropped with a [`Hold`] under the book's.
-pub(crate) struct Shared {
+/// held alone. Nothing is copied, waited for or dropped with a [`Pin`] under the book's.
+pub(crate) struct Runtime {
     pub(crate) this: Weak<Self>,
     pub(crate) id: CacheId,
     pub(crate) layout: Layout,
     pub(crate) layout_digest: [u8; 32],
-    pub(crate) book: Mutex<Book>,
+    pub(crate) book: Mutex<Index>,
     pub(crate) clock: Clock,
     pub(crate) memory: Memory,
     pub(crate) shards: Vec<Shard>,
@@ -53,17 +53,17 @@ pub(crate) struct Shard {
     pub(crate) completions: Completions,
 }
 
-impl Shared {
+impl Runtime {
     /// Locks the book, with the time set. What it plans is sealed when the guard goes.
-    pub(crate) fn book(&self) -> BookGuard<'_> {
+    pub(crate) fn book(&self) -> IndexGuard<'_> {
         let now = (self.clock)();
         let mut book = self.lock_book_promptly();
         book.now = book.now.max(now);
-        BookGuard(book)
+        IndexGuard(book)
     }
 
     /// Spins for a while, since the book is mostly held for less time than a thread takes to wake.
-    fn lock_book_promptly(&self) -> MutexGuard<'_, Book> {
+    fn lock_book_promptly(&self) -> MutexGuard<'_, Index> {
         const SPIN: Duration = Duration::from_micros(300);
         let mut start = None;
         loop {
@@ -78,8 +78,8 @@ impl Shared {
     }
 
     /// Takes over a pin that the caller has on `node`.
-    pub(crate) fn hold(&self, node: NodeId) -> Hold {
-        Hold { shared: self.this.upgrade().expect("the caller has a handle"), node }
+    pub(crate) fn hold(&self, node: NodeId) -> Pin {
+        Pin { shared: self.this.upgrade().expect("the caller has a handle"), node }
     }
 
     /// Gives up on a device that cannot be drained. It may still touch any frame, so the cache's
@@ -146,12 +146,12 @@ impl Shared {
     }
 
     /// Counts and drops a pinned entry that failed its check, with everything after it.
-    pub(crate) fn condemn(&self, entry: &Entry) {
+    pub(crate) fn discard_corrupt(&self, entry: &Entry) {
         if let (Tier::Disk, Some((disk, _))) = (entry.tier, &self.lower.disk) {
             disk.forget(self, entry);
         }
         let mut book = self.book();
-        if let Some(id) = book.index.resolve(entry.node) {
+        if let Some(id) = book.tree.resolve(entry.node) {
             tracing::warn!(tier = %entry.tier, page = entry.page, "an entry failed its check and was dropped");
             book.stats.checksum_failures += 1;
             book.discard(id);
@@ -159,7 +159,7 @@ impl Shared {
     }
 }
 
-impl Drop for Shared {
+impl Drop for Runtime {
     fn drop(&mut self) {
         self.lower.disk.iter().for_each(|(disk, _)| disk.close());
         // Jobs hold the cache, so only moves can still be in flight.
@@ -169,29 +169,29 @@ impl Drop for Shared {
     }
 }
 
-impl fmt::Debug for Shared {
+impl fmt::Debug for Runtime {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Shared").field("devices", &self.layout.devices()).finish_non_exhaustive()
+        f.debug_struct("Runtime").field("devices", &self.layout.devices()).finish_non_exhaustive()
     }
 }
 
-pub(crate) struct BookGuard<'a>(MutexGuard<'a, Book>);
+pub(crate) struct IndexGuard<'a>(MutexGuard<'a, Index>);
 
-impl Deref for BookGuard<'_> {
-    type Target = Book;
+impl Deref for IndexGuard<'_> {
+    type Target = Index;
 
-    fn deref(&self) -> &Book {
+    fn deref(&self) -> &Index {
         &self.0
     }
 }
 
-impl DerefMut for BookGuard<'_> {
-    fn deref_mut(&mut self) -> &mut Book {
+impl DerefMut for IndexGuard<'_> {
+    fn deref_mut(&mut self) -> &mut Index {
         &mut self.0
     }
 }
 
-impl Drop for BookGuard<'_> {
+impl Drop for IndexGuard<'_> {
     fn drop(&mut self) {
         self.0.seal();
     }
@@ -199,12 +199,12 @@ impl Drop for BookGuard<'_> {
 
 /// A pin on an entry and everything before it.
 #[derive(Debug)]
-pub(crate) struct Hold {
-    pub(crate) shared: Arc<Shared>,
+pub(crate) struct Pin {
+    pub(crate) shared: Arc<Runtime>,
     pub(crate) node: NodeId,
 }
 
-impl Drop for Hold {
+impl Drop for Pin {
     fn drop(&mut self) {
         self.shared.lock_book_promptly().unpin(self.node);
     }
@@ -227,15 +227,15 @@ pub(crate) struct Entry {
 }
 
 impl Entry {
-    pub(crate) fn nearest(book: &Book, id: NodeId) -> Self {
-        Self::at(book, id, book.index[id].nearest_level())
+    pub(crate) fn nearest(book: &Index, id: NodeId) -> Self {
+        Self::at(book, id, book.tree[id].nearest_level())
     }
 
-    pub(crate) fn at(book: &Book, id: NodeId, level: Level) -> Self {
-        let node = &book.index[id];
+    pub(crate) fn at(book: &Index, id: NodeId, level: Level) -> Self {
+        let node = &book.tree[id];
         let checkpoint = node.checkpoint().cloned();
         Self {
-            node: book.index.reference(id),
+            node: book.tree.reference(id),
             level,
             tier: node.came_from.unwrap_or(level.tier()),
             frames: node.frames(level).clone(),

@@ -8,7 +8,7 @@ use crate::index::node_map::NodeId;
 use crate::index::{Admitted, Key, Offer, Prompt, Refusal, Role};
 use crate::memory::state::{Access, EngineSide};
 use crate::request::restore::Dependency;
-use crate::request::runtime::{Entry, Hold, Shared};
+use crate::request::runtime::{Entry, Pin, Runtime};
 use crate::transfer::launch::{Action, Flight, Launch, Way};
 use crate::{Cache, Error, Lease, Place, Result, Scope, Ticket, Tier};
 
@@ -40,7 +40,7 @@ impl Stored {
 
 /// Entries that have their frames, and wait for their bytes.
 pub(crate) struct Draft {
-    pub(crate) hold: Hold,
+    pub(crate) hold: Pin,
     pub(crate) fresh: Vec<Entry>,
     /// The moves that must run before the frames are written.
     last_batch: u64,
@@ -66,8 +66,12 @@ impl Cache {
         let (shared, prompt) = (&self.shared, self.prompt(scope, tokens)?);
         let (engine, streams) =
             (shared.engine(place.into(), None)?, shared.streams(streams.as_ref())?);
-        let verdict =
-            shared.screen(shared.guards.dependencies(scope, tokens, prompt.position(), &engine))?;
+        let verdict = shared.check_sound(shared.guards.dependencies(
+            scope,
+            tokens,
+            prompt.position(),
+            &engine,
+        ))?;
         let draft = shared.draft(prompt, &engine, None)?;
         shared.write(draft, &engine, &streams, verdict)
     }
@@ -86,12 +90,13 @@ impl Cache {
         let shared = &self.shared;
         let (engine, streams) =
             (shared.engine(place.into(), None)?, shared.streams(streams.as_ref())?);
-        let verdict = shared.screen(shared.guards.dependencies(scope, &[], position, &engine))?;
+        let verdict =
+            shared.check_sound(shared.guards.dependencies(scope, &[], position, &engine))?;
         shared.park(scope, position, &engine, &streams, verdict)
     }
 }
 
-impl Shared {
+impl Runtime {
     /// Checks the engine's memory, then makes room. `None` if the model has been reloaded, or if
     /// the page that a block table `builds_on` has been dropped: its blocks are that page's still.
     pub(crate) fn draft(
@@ -121,7 +126,7 @@ impl Shared {
         };
         self.reap();
         let mut book = self.book();
-        if builds_on.is_some_and(|page| !book.index[page].is_live()) {
+        if builds_on.is_some_and(|page| !book.tree[page].is_live()) {
             return Ok(None);
         }
         let Ok(Admitted { last, fresh }) = book.admit(&offer) else { return Ok(None) };
@@ -166,7 +171,7 @@ impl Shared {
             Refusal::Full | Refusal::Quota => Error::NoRoom { tier: Tier::Host, bytes: cost.bytes },
         })?;
         book.pin(id);
-        let lease = Lease::parked(scope, self.hold(id), book.index.reference(id), checkpoint);
+        let lease = Lease::parked(scope, self.hold(id), book.tree.reference(id), checkpoint);
         let draft = Draft {
             hold: self.hold(id),
             fresh: vec![Entry::nearest(&book, id)],
@@ -199,12 +204,12 @@ impl Shared {
             let mut book = shared.book();
             let mut new_entries = 0;
             for (entry, checksum) in draft.fresh.iter().zip(checksums) {
-                if let Some(id) = book.index.resolve(entry.node) {
-                    book.index[id].own_work = true;
+                if let Some(id) = book.tree.resolve(entry.node) {
+                    book.tree[id].own_work = true;
                     new_entries += usize::from(book.publish(id, checksum));
                 }
             }
-            let last = Some(&book.index[draft.hold.node]).filter(|last| last.is_live());
+            let last = Some(&book.tree[draft.hold.node]).filter(|last| last.is_live());
             let checkpoint =
                 last.and_then(|last| last.checkpoint()).map(|checkpoint| checkpoint.position());
             let tokens = checkpoint.unwrap_or(
@@ -212,7 +217,7 @@ impl Shared {
             );
             let to_spill = last
                 .is_some_and(|last| matches!(last.role, Role::Page | Role::Checkpoint))
-                .then(|| book.index.reference(draft.hold.node));
+                .then(|| book.tree.reference(draft.hold.node));
             drop(book);
             to_spill.into_iter().for_each(|last| shared.spill(last));
             tracing::debug!(tokens, new_entries, "a store landed");
@@ -266,7 +271,7 @@ impl Shared {
 
     fn abandon(&self, draft: &Draft) {
         let mut book = self.book();
-        if let Some(first) = draft.fresh.first().and_then(|first| book.index.resolve(first.node)) {
+        if let Some(first) = draft.fresh.first().and_then(|first| book.tree.resolve(first.node)) {
             book.discard(first);
         }
     }

@@ -13,7 +13,7 @@ use crate::format::{Flaw, Header, Name};
 use crate::index::node_map::NodeId;
 use crate::index::policy::Occasion;
 use crate::index::{Key, Level, Prompt, Status};
-use crate::request::runtime::{Entry, Hold, Shared};
+use crate::request::runtime::{Entry, Pin, Runtime};
 use crate::{Cache, Checkpoint, Error, Result, Scope, Tier};
 
 const THREADS: usize = 4;
@@ -53,7 +53,7 @@ pub(crate) struct Wanted {
 pub(crate) struct Arrival {
     pub(crate) name: Name,
     pub(crate) entry: Entry,
-    shared: Arc<Shared>,
+    shared: Arc<Runtime>,
     /// Pinned until the arrival is dropped.
     id: NodeId,
     /// The moves that must run before the frames are written.
@@ -105,13 +105,13 @@ impl Cache {
     }
 }
 
-impl Shared {
+impl Runtime {
     /// Starts reading what the disk can add to the prompt's hit, and returns a hold on it.
     pub(crate) fn fetch_from_disk(
         &self,
         prompt: &Prompt<'_>,
         waiter: Option<&Sender<()>>,
-    ) -> Option<Hold> {
+    ) -> Option<Pin> {
         let (disk, workers) = self.lower.disk.as_ref()?;
         let arrivals =
             self.expect(prompt, disk.find(self, prompt, self.resident_tokens(prompt))?, waiter);
@@ -144,7 +144,7 @@ impl Shared {
         let mut last = book.page_at(book.descend(root, prompt), wanted.pages.len());
         book.move_pin(root, last);
 
-        let known = book.index[last].depth as usize;
+        let known = book.tree[last].depth as usize;
         let pages = (known..)
             .zip(&wanted.pages[known..])
             .map(|(page, &name)| (name, prompt.page_key(page), None));
@@ -154,11 +154,11 @@ impl Shared {
             (name, key, Some((Some(checkpoint), cost)))
         });
         let is_new = |(_, key, _): &(_, Key<'_>, _)| {
-            known < wanted.pages.len() || book.index.child(last, key).is_none()
+            known < wanted.pages.len() || book.tree.child(last, key).is_none()
         };
         let mut missing: Vec<_> = pages.chain(checkpoint.filter(is_new)).collect();
         let (mut room, page_cost) =
-            (book.room(Level::Host, book.index[last].tenant), self.memory.grid.page_cost);
+            (book.room(Level::Host, book.tree[last].tenant), self.memory.grid.page_cost);
         let fitting = missing
             .iter()
             .take_while(|(_, _, special)| {
@@ -173,8 +173,8 @@ impl Shared {
         let mut admitted = Vec::new();
         for (name, key, special) in missing {
             last = book.admit_to_host(last, &key, special).expect("there is room");
-            (book.index[last].status, book.index[last].came_from) =
-                (Status::Fetching, Some(wanted.tier));
+            (book.tree[last].status, book.tree[last].came_from) =
+                (Status::Loading, Some(wanted.tier));
             book.pin(last);
             admitted.push((name, last, Entry::nearest(&book, last)));
         }
@@ -207,23 +207,21 @@ impl Shared {
         if let Some(&known) = entry.checksum.get() {
             return Ok(known);
         }
-        let is_fetching = |book: &mut crate::index::Book| {
-            book.index
-                .resolve(entry.node)
-                .is_some_and(|id| book.index[id].status == Status::Fetching)
+        let is_fetching = |book: &mut crate::index::Index| {
+            book.tree.resolve(entry.node).is_some_and(|id| book.tree[id].status == Status::Loading)
         };
         if is_fetching(&mut self.book.lock()) {
             before_waiting()?;
         }
         let mut book = self.book.lock();
         self.lower.arrivals.wait_while_until(&mut book, is_fetching, after(self.lower.patience));
-        let id = book.index.resolve(entry.node);
-        if let Some(stalled) = id.filter(|&id| book.index[id].status == Status::Fetching) {
+        let id = book.tree.resolve(entry.node);
+        if let Some(stalled) = id.filter(|&id| book.tree[id].status == Status::Loading) {
             tracing::warn!(tier = %entry.tier, "an entry did not arrive in time");
             book.stats.tier_mut(entry.tier).errors += 1;
             book.discard(stalled);
         }
-        let checksum = book.index.resolve(entry.node).map(|id| book.index[id].checksum);
+        let checksum = book.tree.resolve(entry.node).map(|id| book.tree[id].checksum);
         Ok(*entry.checksum.get_or_init(|| checksum))
     }
 }
@@ -234,7 +232,7 @@ impl Arrival {
     }
 
     /// Returns the header's checksum, if it is this entry's header.
-    pub(crate) fn accept(&self, shared: &Shared, header: &Header) -> Result<Checksum, Flaw> {
+    pub(crate) fn accept(&self, shared: &Runtime, header: &Header) -> Result<Checksum, Flaw> {
         let described = |checkpoint: &Checkpoint| {
             (checkpoint.tokens.clone(), checkpoint.sizes.clone(), checkpoint.metadata.to_tagged())
         };
@@ -248,10 +246,10 @@ impl Arrival {
     /// compared where they end up.
     pub(crate) fn fill(
         mut self,
-        read: impl FnOnce(&Shared, &Self, &mut [&mut [u8]]) -> Result<Checksum>,
+        read: impl FnOnce(&Runtime, &Self, &mut [&mut [u8]]) -> Result<Checksum>,
     ) {
         let shared = self.shared.clone();
-        if shared.book.lock().index.resolve(self.entry.node).is_none() {
+        if shared.book.lock().tree.resolve(self.entry.node).is_none() {
             return;
         }
         let filled = shared.finish_moves(self.last_batch).and_then(|()| {

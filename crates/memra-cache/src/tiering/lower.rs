@@ -20,7 +20,7 @@ pub use crate::backend::remote::{RemoteError, RemoteStore};
 use parking_lot::Condvar;
 
 use crate::index::NodeRef;
-use crate::request::runtime::Shared;
+use crate::request::runtime::Runtime;
 use crate::{Cache, Error, Result, Tier};
 
 pub(crate) struct Lower {
@@ -90,7 +90,7 @@ impl Cache {
     }
 }
 
-impl Shared {
+impl Runtime {
     /// Starts writing the entries up to `last`, unless the writers are too far behind.
     pub(crate) fn spill(&self, last: NodeRef) {
         for spiller in self.lower.spillers.iter().filter(|spiller| !spiller.try_queue(self, last)) {

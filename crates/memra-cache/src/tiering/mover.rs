@@ -15,7 +15,7 @@ use parking_lot::Mutex;
 use crate::Result;
 use crate::index::{Batch, Level, Move};
 use crate::memory::DeviceMemory;
-use crate::request::runtime::Shared;
+use crate::request::runtime::Runtime;
 use crate::transfer::launch::Launch;
 
 #[derive(Debug)]
@@ -33,7 +33,7 @@ impl Mover {
     }
 }
 
-impl Shared {
+impl Runtime {
     /// Launches the planned moves, and returns the events after which batch `number` has run.
     pub(crate) fn moves_through(&self, number: u64) -> Result<Vec<Event>> {
         let Mover { streams, in_flight, finished } = &self.mover;

@@ -5,7 +5,7 @@ use memra_pinned::{Checksum, PinnedBuf};
 use crate::Result;
 use crate::index::Level;
 use crate::memory::Located;
-use crate::request::runtime::{Entry, Shared};
+use crate::request::runtime::{Entry, Runtime};
 
 /// Device entries come down this much at a time.
 const SCRATCH_BYTES: u64 = 4 << 20;
@@ -21,7 +21,7 @@ impl Reader {
     /// not, the entry has been dropped.
     pub(crate) fn read(
         &mut self,
-        shared: &Shared,
+        shared: &Runtime,
         entry: &Entry,
         mut sink: impl FnMut(&[u8]) -> Result<()>,
     ) -> Result<bool> {
@@ -50,14 +50,14 @@ impl Reader {
             }
         }
         if checksum != expected {
-            shared.condemn(entry);
+            shared.discard_corrupt(entry);
         }
         Ok(checksum == expected)
     }
 
     fn download(
         &mut self,
-        shared: &Shared,
+        shared: &Runtime,
         device: &Located,
         bytes: std::ops::Range<u64>,
     ) -> Result<&[u8]> {

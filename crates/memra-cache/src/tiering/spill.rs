@@ -11,9 +11,9 @@ use smallvec::{SmallVec, smallvec};
 
 use crate::format::{Header, Name, Origin};
 use crate::index::node_map::NodeId;
-use crate::index::{Book, Level, NodeRef, Role, Status};
+use crate::index::{Index, Level, NodeRef, Role, Status};
 use crate::model::scope::Owner;
-use crate::request::runtime::{Entry, Shared};
+use crate::request::runtime::{Entry, Runtime};
 use crate::tiering::read::Reader;
 use crate::{Error, Result, Tier};
 
@@ -26,7 +26,7 @@ pub(crate) type Branch = SmallVec<[NodeRef; 1]>;
 /// A tier that can be written to.
 pub(crate) trait Sink: Send + Sync + 'static {
     /// Writes what it lacks of `chain`, and returns whether it now has all that is still resident.
-    fn write(&self, shared: &Shared, chain: &mut Chain, readers: &mut [Reader]) -> Result<bool>;
+    fn write(&self, shared: &Runtime, chain: &mut Chain, readers: &mut [Reader]) -> Result<bool>;
 }
 
 pub(crate) struct Spiller {
@@ -35,7 +35,7 @@ pub(crate) struct Spiller {
 }
 
 enum Message {
-    Write(Weak<Shared>, Branch),
+    Write(Weak<Runtime>, Branch),
     /// Answers with how many prompts have not been written, in all.
     Report(Sender<u64>),
 }
@@ -87,11 +87,11 @@ impl Spiller {
         Ok(Self { tier, messages })
     }
 
-    pub(crate) fn try_queue(&self, shared: &Shared, last: NodeRef) -> bool {
+    pub(crate) fn try_queue(&self, shared: &Runtime, last: NodeRef) -> bool {
         self.messages.try_send(Message::Write(shared.this.clone(), smallvec![last])).is_ok()
     }
 
-    pub(crate) fn queue(&self, shared: &Shared, branch: Branch) {
+    pub(crate) fn queue(&self, shared: &Runtime, branch: Branch) {
         let _ = self.messages.send(Message::Write(shared.this.clone(), branch));
     }
 
@@ -113,18 +113,18 @@ pub(crate) struct Chain {
 
 impl Chain {
     /// `None` if `last` has gone.
-    pub(crate) fn to(shared: &Shared, last: NodeRef) -> Option<Self> {
+    pub(crate) fn to(shared: &Runtime, last: NodeRef) -> Option<Self> {
         Self::below(shared, last, |_| false).map(|(chain, _)| chain)
     }
 
     /// Only the entries after the last that is `known`, which is returned too.
     pub(crate) fn below(
-        shared: &Shared,
+        shared: &Runtime,
         last: NodeRef,
         known: impl Fn(&NodeRef) -> bool,
     ) -> Option<(Self, Option<NodeRef>)> {
         let book = shared.book.lock();
-        let (index, last) = (&book.index, book.index.resolve(last)?);
+        let (index, last) = (&book.tree, book.tree.resolve(last)?);
         let owner = index[index.ancestors(last).last()?].owner()?.clone();
         let (origin, path) = (Origin::of(&owner), index.path(last));
         let first = path.iter().rposition(|&id| known(&index.reference(id)));
@@ -152,17 +152,17 @@ impl Reader {
     /// Holds an entry while giving `sink` its bytes. Returns whether it was still there, and right.
     pub(crate) fn read_node(
         &mut self,
-        shared: &Shared,
+        shared: &Runtime,
         node: NodeRef,
         sink: impl FnMut(&[u8]) -> Result<()>,
     ) -> Result<bool> {
         let mut book = shared.book.lock();
-        let Some(id) = book.index.resolve(node) else { return Ok(false) };
+        let Some(id) = book.tree.resolve(node) else { return Ok(false) };
         book.pin(id);
         let entry = Entry::at(
             &book,
             id,
-            if book.index[id].is_in(Level::Host) { Level::Host } else { Level::Device },
+            if book.tree[id].is_in(Level::Host) { Level::Host } else { Level::Device },
         );
         drop(book);
         let _hold = shared.hold(id);
@@ -171,8 +171,8 @@ impl Reader {
 }
 
 /// The end of every cached prompt, the most recently used first.
-pub(crate) fn warm_leaves(book: &Book) -> Vec<NodeRef> {
-    let index = &book.index;
+pub(crate) fn warm_leaves(book: &Index) -> Vec<NodeRef> {
+    let index = &book.tree;
     let is_entry =
         |id| index[id].is_live() && matches!(index[id].role, Role::Page | Role::Checkpoint);
     let mut leaves: Vec<_> =
@@ -182,8 +182,8 @@ pub(crate) fn warm_leaves(book: &Book) -> Vec<NodeRef> {
 }
 
 /// A branch for each of the [`warm_leaves`], such that every entry is in just one.
-pub(crate) fn warm_branches(book: &Book) -> Vec<Branch> {
-    let index = &book.index;
+pub(crate) fn warm_branches(book: &Index) -> Vec<Branch> {
+    let index = &book.tree;
     let up = |&id: &NodeId| {
         index[id].parent.filter(|&parent| {
             index[parent].role == Role::Page && index.children(parent).next() == Some(id)

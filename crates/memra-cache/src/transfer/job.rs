@@ -7,14 +7,14 @@ use memra_pinned::Checksum;
 use memra_pinned::wait::Completion;
 use parking_lot::Mutex;
 
-use crate::request::runtime::Shared;
+use crate::request::runtime::Runtime;
 use crate::transfer::launch::Flight;
 
 /// Given each slot's checksum, or `None` if the device was lost.
-type Finish = Box<dyn FnOnce(&Shared, Option<Vec<Checksum>>) + Send>;
+type Finish = Box<dyn FnOnce(&Runtime, Option<Vec<Checksum>>) + Send>;
 
 /// A flight, and what to do when it lands. That is done once, by whoever notices first: its
-/// ticket, or any call that [reaps](Shared::reap).
+/// ticket, or any call that [reaps](Runtime::reap).
 pub(crate) struct Job {
     pub(crate) completions: Vec<Completion>,
     unfinished: Mutex<Option<(Flight, Finish)>>,
@@ -22,7 +22,7 @@ pub(crate) struct Job {
 
 impl Job {
     /// Blocks until the work has run and its bookkeeping is done.
-    pub(crate) fn settle(&self, shared: &Shared) {
+    pub(crate) fn settle(&self, shared: &Runtime) {
         // The lock is held throughout, so that a second caller waits for the first.
         let mut unfinished = self.unfinished.lock();
         if let Some((flight, finish)) = unfinished.take() {
@@ -40,13 +40,13 @@ impl Job {
     }
 }
 
-impl Shared {
+impl Runtime {
     /// `finish` runs once the flight and everything in `also` have landed.
     pub(crate) fn start_job(
         &self,
         flight: Flight,
         also: &[Completion],
-        finish: impl FnOnce(&Shared, Option<Vec<Checksum>>) + Send + 'static,
+        finish: impl FnOnce(&Runtime, Option<Vec<Checksum>>) + Send + 'static,
     ) -> Arc<Job> {
         let completions = [&flight.completions, also].concat();
         let job =

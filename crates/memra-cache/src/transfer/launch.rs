@@ -15,7 +15,7 @@ use crate::index::Level;
 use crate::memory::Located;
 use crate::memory::state::{EngineSide, Geometry, PageSlot, Run};
 use crate::model::layout::Segment;
-use crate::request::runtime::Shared;
+use crate::request::runtime::Runtime;
 
 /// Transfers being listed. Each entry has a slot, which is its page number in all of them.
 ///
@@ -79,7 +79,7 @@ impl<'a> EntryCopy<'a> {
     }
 }
 
-impl Shared {
+impl Runtime {
     /// Queues what `list` lists on `streams`, one for each device, behind `after`, and fences
     /// `roots`. After an error nothing is left in flight, or else the cache is lost.
     pub(crate) fn launch<'r>(

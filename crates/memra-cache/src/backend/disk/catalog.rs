@@ -6,8 +6,8 @@ use super::DiskPlan;
 use super::folder::BLOCK;
 use crate::Checkpoint;
 use crate::format::{Header, Name};
-use crate::index::node_map::{NodeId, Table};
-use crate::index::{Book, Cost, Refusal, TierPlan};
+use crate::index::node_map::{NodeId, NodeMap};
+use crate::index::{Cost, Index, Refusal, TierPlan};
 use crate::tiering::lower::Chain;
 
 /// Set aside for the folder itself, and for each file's entry in it.
@@ -15,8 +15,8 @@ const FOLDER_BYTES: u64 = 16 << 10;
 const ENTRY_BYTES: u64 = 160;
 
 pub(super) struct Catalog {
-    pub(super) book: Book,
-    pub(super) names: Table<Name>,
+    pub(super) book: Index,
+    pub(super) names: NodeMap<Name>,
     /// Files that the book no longer has, children before their parents.
     pub(super) doomed: Vec<Name>,
 }
@@ -35,23 +35,21 @@ impl Catalog {
             budget,
             policy: plan.eviction.policy((frames / page_cost.frames[1]) as usize),
         };
-        let mut book = Book::single_tier(key_len, page_cost, tier, plan.tenant_share);
+        let mut book = Index::single_tier(key_len, page_cost, tier, plan.tenant_share);
         (book.pages_need_checkpoint, book.discarded) =
             (layout.needs_checkpoint(), Some(Vec::new()));
-        Self { book, names: Table::default(), doomed: Vec::new() }
+        Self { book, names: NodeMap::default(), doomed: Vec::new() }
     }
 
     /// Pins the last of `chain` that the disk has, or the root. Returns how many links that is.
     pub(super) fn follow(&mut self, chain: &Chain) -> Option<(usize, NodeId, Name)> {
         let root = self.book.pin_root(&chain.owner).ok()?;
         let (mut known, mut last) = (0, root);
-        while let Some(child) = chain
-            .links
-            .get(known)
-            .and_then(|(_, header)| self.book.index.child(last, &header.key()))
+        while let Some(child) =
+            chain.links.get(known).and_then(|(_, header)| self.book.tree.child(last, &header.key()))
         {
             // A checkpoint that has gained its logits replaces the one without.
-            if self.book.index[child]
+            if self.book.tree[child]
                 .checkpoint()
                 .is_some_and(|old| chain.links[known].1.has_planes_beyond(old))
             {
@@ -73,7 +71,7 @@ impl Catalog {
         checkpoint: Option<Arc<Checkpoint>>,
         name: Name,
     ) -> Result<NodeId, Refusal> {
-        if !self.book.index[parent].is_live() {
+        if !self.book.tree[parent].is_live() {
             return Err(Refusal::Stale);
         }
         let cost = cost(header_bytes, header.payload_bytes);

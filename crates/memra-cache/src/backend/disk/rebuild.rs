@@ -41,7 +41,7 @@ impl Catalog {
                 };
                 let Scanned { name, header, header_bytes, written } = record;
                 let in_place =
-                    header.origin == origin && header.pages_before == self.book.index[parent].depth;
+                    header.origin == origin && header.pages_before == self.book.tree[parent].depth;
                 let (true, Ok(checkpoint)) = (in_place, header.fit(plan.layout, plan.opaque))
                 else {
                     self.reject(name);
@@ -62,7 +62,7 @@ impl Catalog {
                 self.book.publish(id, header.checksum);
                 let below = header.checkpoint.is_none().then(|| children.remove(&name)).flatten();
                 if below.is_none() {
-                    leaves.push((written, name, self.book.index.reference(id)));
+                    leaves.push((written, name, self.book.tree.reference(id)));
                 }
                 way.push((id, below.unwrap_or_default()));
             }
@@ -71,7 +71,7 @@ impl Catalog {
 
         leaves.sort_unstable_by_key(|&(written, name, _)| (written, name));
         for (.., leaf) in leaves {
-            self.book.index.resolve(leaf).into_iter().for_each(|id| self.book.touch_end(id));
+            self.book.tree.resolve(leaf).into_iter().for_each(|id| self.book.touch_end(id));
         }
         Ok(())
     }

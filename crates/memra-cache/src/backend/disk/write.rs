@@ -11,7 +11,7 @@ use crate::Result;
 use crate::format::{Header, Name};
 use crate::index::NodeRef;
 use crate::index::node_map::NodeId;
-use crate::request::runtime::Shared;
+use crate::request::runtime::Runtime;
 use crate::tiering::read::Reader;
 use crate::tiering::spill::{Chain, Sink};
 
@@ -19,7 +19,7 @@ use crate::tiering::spill::{Chain, Sink};
 const BYTES_A_WRITER: u64 = 4 << 20;
 
 impl Sink for Disk {
-    fn write(&self, shared: &Shared, chain: &mut Chain, readers: &mut [Reader]) -> Result<bool> {
+    fn write(&self, shared: &Runtime, chain: &mut Chain, readers: &mut [Reader]) -> Result<bool> {
         let now = (shared.clock)();
         let start = self.change(|catalog| {
             catalog.book.now = catalog.book.now.max(now);
@@ -61,7 +61,7 @@ impl Disk {
     /// place in order, so none is ever an orphan.
     fn write_records(
         &self,
-        shared: &Shared,
+        shared: &Runtime,
         readers: &mut [Reader],
         links: &[(NodeRef, Header)],
         names: &[Name],
@@ -73,7 +73,7 @@ impl Disk {
             while let Some(link) =
                 Some(next.fetch_add(1, Ordering::Relaxed)).filter(|&link| link < ids.len())
             {
-                let wanted = self.catalog.lock().book.index[ids[link]].is_live();
+                let wanted = self.catalog.lock().book.tree[ids[link]].is_live();
                 let incoming = if wanted {
                     self.write_incoming(shared, reader, &links[link], &names[link])
                 } else {
@@ -105,7 +105,7 @@ impl Disk {
     /// Writes one record under a temporary name. `None` if its entry has gone or is damaged.
     fn write_incoming(
         &self,
-        shared: &Shared,
+        shared: &Runtime,
         reader: &mut Reader,
         (node, header): &(NodeRef, Header),
         name: &Name,
@@ -126,7 +126,7 @@ impl Disk {
     ) -> Result<()> {
         let mut folder = self.folder.lock();
         let swept = self.sweep(&mut folder);
-        let wanted = self.catalog.lock().book.index[id].is_live();
+        let wanted = self.catalog.lock().book.tree[id].is_live();
         let placed = incoming.and_then(|incoming| {
             incoming.filter(|_| wanted).map(|incoming| folder.commit(incoming)).transpose()
         });

@@ -9,7 +9,7 @@ use super::{BATCH_BYTES, Keys, MOST_KEYS, Remote, VALUE_BYTES, tails};
 use crate::format::{Flaw, Header, Name, chain};
 use crate::index::Prompt;
 use crate::index::hit::Hit;
-use crate::request::runtime::Shared;
+use crate::request::runtime::Runtime;
 use crate::tiering::load::{Arrival, Wanted};
 use crate::{Checkpoint, Error, Result, Tier};
 
@@ -20,7 +20,7 @@ impl Remote {
     /// Finds the store's hit and, if it beats what is resident, starts reading it.
     pub(crate) fn fetch(
         self: &Arc<Self>,
-        shared: &Shared,
+        shared: &Runtime,
         prompt: &Prompt<'_>,
         deadline: Instant,
         waiter: &Sender<()>,
@@ -68,7 +68,7 @@ impl Remote {
     /// The last few checkpoints beyond `resident` tokens that follow one of `parents`, earliest first.
     fn checkpoints(
         &self,
-        shared: &Shared,
+        shared: &Runtime,
         prompt: &Prompt<'_>,
         keys: &Keys,
         parents: &[Name],

@@ -3,13 +3,13 @@
 use super::{BATCH_BYTES, MOST_KEYS, MOST_TAILS, Remote, VALUE_BYTES, tails};
 use crate::Result;
 use crate::format::{Header, Name};
-use crate::request::runtime::Shared;
+use crate::request::runtime::Runtime;
 use crate::tiering::lower::after;
 use crate::tiering::read::Reader;
 use crate::tiering::spill::{Chain, Sink};
 
 impl Sink for Remote {
-    fn write(&self, shared: &Shared, chain: &mut Chain, readers: &mut [Reader]) -> Result<bool> {
+    fn write(&self, shared: &Runtime, chain: &mut Chain, readers: &mut [Reader]) -> Result<bool> {
         let deadline = || after(shared.lower.patience);
         // The epoch comes first: if a purge has replaced it, the entries are gone too.
         let keys = self.keys(&chain.owner.tenant, deadline())?;
@@ -39,9 +39,9 @@ impl Sink for Remote {
                 there.by_ref().take(record.len()).filter(|&there| there).count() == record.len();
             let mut book = shared.book.lock();
             let own_work = book
-                .index
+                .tree
                 .resolve(*node)
-                .is_some_and(|id| std::mem::take(&mut book.index[id].own_work));
+                .is_some_and(|id| std::mem::take(&mut book.tree[id].own_work));
             drop(book);
             if whole && !own_work {
                 continue;

@@ -26,14 +26,14 @@ use survival::Survival;
 
 use super::{Candidate, Occasion, Policy, Step, Visit};
 use crate::index::TenantId;
-use crate::index::node_map::{NodeId, Table};
+use crate::index::node_map::{NodeId, NodeMap};
 
 #[derive(Debug)]
 pub(super) struct Adaptive {
     /// Milliseconds. It also ticks for each visit at which the caller's clock has not moved.
     clock: u64,
     callers_clock: u64,
-    marks: Table<Mark>,
+    marks: NodeMap<Mark>,
     history: History,
     survival: Survival,
     duel: Duel,
@@ -67,7 +67,7 @@ impl Adaptive {
         Self {
             clock: 0,
             callers_clock: 0,
-            marks: Table::default(),
+            marks: NodeMap::default(),
             history: History::new(pages),
             survival: Survival::default(),
             duel: Duel::new(pages),

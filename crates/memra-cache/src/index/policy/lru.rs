@@ -2,13 +2,13 @@ use std::time::Duration;
 
 use super::{Candidate, Policy, Ranked, Step, Visit};
 use crate::index::TenantId;
-use crate::index::node_map::{NodeId, Table};
+use crate::index::node_map::{NodeId, NodeMap};
 
 /// Evicts the leaf that was visited longest ago.
 #[derive(Debug, Default)]
 pub(super) struct Lru {
     visits: u64,
-    last_visit: Table<u64>,
+    last_visit: NodeMap<u64>,
     leaves: Ranked<u64>,
 }
 

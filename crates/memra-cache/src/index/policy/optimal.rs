@@ -2,20 +2,20 @@ use std::time::Duration;
 
 use super::{Candidate, Occasion, Policy, Ranked, Step, Visit};
 use crate::index::TenantId;
-use crate::index::node_map::{NodeId, Table};
+use crate::index::node_map::{NodeId, NodeMap};
 
 /// Belady's rule, for planning only: evicts the leaf whose next use is furthest off.
 #[derive(Debug)]
 pub(crate) struct Optimal {
     /// For each request and each of its pages, how soon that page is next used. 0 is never.
     future: std::vec::IntoIter<Vec<u32>>,
-    urgency: Table<u32>,
+    urgency: NodeMap<u32>,
     leaves: Ranked<u32>,
 }
 
 impl Optimal {
     pub(crate) fn new(future: Vec<Vec<u32>>) -> Self {
-        Self { future: future.into_iter(), urgency: Table::default(), leaves: Ranked::default() }
+        Self { future: future.into_iter(), urgency: NodeMap::default(), leaves: Ranked::default() }
     }
 }
 

@@ -3,7 +3,7 @@ use std::time::Duration;
 
 use super::{Candidate, Occasion, Policy, Ranked, Step, Visit};
 use crate::index::TenantId;
-use crate::index::node_map::{NodeId, Table};
+use crate::index::node_map::{NodeId, NodeMap};
 
 /// An entry starts on probation, and a lookup that reaches it protects it. Leaves on probation go
 /// first. When too many are protected, those visited longest ago return to probation.
@@ -12,7 +12,7 @@ use crate::index::node_map::{NodeId, Table};
 #[derive(Debug)]
 pub(super) struct Segmented {
     visits: u64,
-    entries: Table<Entry>,
+    entries: NodeMap<Entry>,
     /// How many entries each visit is the last to have protected, while they stay so.
     groups: BTreeMap<u64, usize>,
     protected: usize,
@@ -31,7 +31,7 @@ impl Segmented {
     pub(super) fn new(pages: usize) -> Self {
         Self {
             visits: 0,
-            entries: Table::default(),
+            entries: NodeMap::default(),
             groups: BTreeMap::new(),
             protected: 0,
             most_protected: pages * 4 / 5,

@@ -7,15 +7,15 @@ use memra_core::Stream;
 use parking_lot::Mutex;
 
 use crate::Result;
-use crate::index::Book;
+use crate::index::Index;
 use crate::index::node_map::NodeId;
-use crate::request::runtime::{Entry, Shared};
+use crate::request::runtime::{Entry, Runtime};
 use crate::transfer::launch::Flight;
 
 /// A table's claim on the pool. Work in flight shares it, and the last to let go frees it.
 #[derive(Debug)]
 pub(crate) struct Blocks {
-    shared: Arc<Shared>,
+    shared: Arc<Runtime>,
     pub(super) claim: Mutex<Claim>,
     streams: Mutex<Vec<Stream>>,
 }
@@ -31,7 +31,7 @@ pub(super) struct Claim {
 }
 
 impl Blocks {
-    pub(super) fn new(shared: &Arc<Shared>, claim: Claim) -> Arc<Self> {
+    pub(super) fn new(shared: &Arc<Runtime>, claim: Claim) -> Arc<Self> {
         Arc::new(Self {
             shared: shared.clone(),
             claim: Mutex::new(claim),
@@ -52,12 +52,12 @@ impl Blocks {
     /// Makes the blocks that host pages were restored into those pages' device copies.
     pub(crate) fn lend<'e>(
         &self,
-        shared: &Shared,
+        shared: &Runtime,
         restored: impl Iterator<Item = (&'e Entry, &'e u32)>,
     ) {
         let (mut claim, mut book) = (self.claim.lock(), shared.book());
         for (entry, &block) in restored.filter(|(entry, _)| entry.checkpoint.is_none()) {
-            if book.index.resolve(entry.node).is_some_and(|id| book.adopt(id, block)) {
+            if book.tree.resolve(entry.node).is_some_and(|id| book.adopt(id, block)) {
                 claim.private.remove(&block);
             }
         }
@@ -89,7 +89,7 @@ impl Blocks {
 }
 
 impl Claim {
-    fn give_back(&mut self, book: &mut Book) {
+    fn give_back(&mut self, book: &mut Index) {
         self.private.drain().for_each(|block| book.give_back_block(block));
         self.abandoned.drain(..).chain(self.last_page.take()).for_each(|page| book.unpin(page));
     }
@@ -101,9 +101,9 @@ impl Drop for Blocks {
     }
 }
 
-impl Shared {
+impl Runtime {
     /// Tries again to release tables that could not be when they were dropped.
-    pub(crate) fn release_stragglers(&self) {
+    pub(crate) fn retry_releases(&self) {
         let stragglers = std::mem::take(&mut *self.unreleased.lock());
         stragglers.into_iter().for_each(Blocks::release);
     }

@@ -8,7 +8,7 @@ use super::{Failure, Guard, Outcome, Restored, Verdict};
 use crate::index::hit::{Hit, tokens_by_tier};
 use crate::index::{Level, NodeRef, Role};
 use crate::request::paged::Blocks;
-use crate::request::runtime::{Entry, Hold, Shared};
+use crate::request::runtime::{Entry, Pin, Runtime};
 use crate::transfer::launch::Flight;
 use crate::{Ticket, Tier};
 
@@ -19,7 +19,7 @@ pub(super) struct Landing {
     pub(super) tokens: usize,
     /// More than `tokens` if part of the hit was dropped between the lookup and the restore.
     pub(super) promised: usize,
-    pub(super) hold: Option<Hold>,
+    pub(super) hold: Option<Pin>,
     pub(super) verdict: Arc<Verdict>,
     pub(super) guard: Option<Guard>,
     /// A paged engine's blocks, and their order.
@@ -27,7 +27,7 @@ pub(super) struct Landing {
 }
 
 pub(super) fn await_landing<T: Send + 'static>(
-    shared: &Arc<Shared>,
+    shared: &Arc<Runtime>,
     flight: Flight,
     mut landings: Vec<Landing>,
     present: fn(Vec<Restored>) -> T,
@@ -68,7 +68,7 @@ impl Landing {
             .map(|last| last.node)
     }
 
-    fn land(self, shared: &Shared, checksums: Option<&[Checksum]>) {
+    fn land(self, shared: &Runtime, checksums: Option<&[Checksum]>) {
         let Some(checksums) = checksums else {
             let _ = self
                 .verdict
@@ -111,13 +111,10 @@ impl Landing {
         // From the end, so that each bad entry is counted before its parent takes it along.
         let bad =
             self.entries.iter().zip(results).rev().filter(|&(_, result)| result == Some(false));
-        bad.for_each(|(entry, _)| shared.condemn(entry));
+        bad.for_each(|(entry, _)| shared.discard_corrupt(entry));
         let mut book = shared.book();
         for entry in self.entries[..good].iter().filter(|entry| entry.tier > Tier::Host) {
-            book.index
-                .resolve(entry.node)
-                .into_iter()
-                .for_each(|id| book.index[id].came_from = None);
+            book.tree.resolve(entry.node).into_iter().for_each(|id| book.tree[id].came_from = None);
         }
         for (&tier, tokens) in
             Tier::ALL.iter().zip(outcome.by_tier).filter(|&(_, tokens)| tokens > 0)
@@ -133,15 +130,15 @@ impl Landing {
     }
 }
 
-impl Shared {
+impl Runtime {
     /// Copies verified host hits to the device tier, on the cache's own streams.
     fn promote(&self, hits: &[NodeRef]) {
         if hits.is_empty() {
             return;
         }
         let mut book = self.book();
-        let live = hits.iter().filter_map(|&hit| book.index.resolve(hit));
-        let hits: Vec<_> = live.filter(|&id| book.index[id].role != Role::Parked).collect();
+        let live = hits.iter().filter_map(|&hit| book.tree.resolve(hit));
+        let hits: Vec<_> = live.filter(|&id| book.tree[id].role != Role::Parked).collect();
         // The moves of a batch run side by side, so none may take the frames that another uses.
         hits.iter().for_each(|&id| book.pin(id));
         hits.iter().for_each(|&id| book.promote(id));

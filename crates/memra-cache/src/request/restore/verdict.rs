@@ -6,7 +6,7 @@ use std::sync::{Arc, OnceLock};
 use memra_pinned::wait::Completion;
 
 use super::Dependency;
-use crate::request::runtime::Shared;
+use crate::request::runtime::Runtime;
 use crate::transfer::job::Job;
 use crate::{Error, Result, Tier};
 
@@ -73,7 +73,7 @@ pub(crate) struct Verdict {
 
 impl Verdict {
     /// After a failure: whether the engine has been told, and has computed nothing from it.
-    pub(crate) fn is_forgiven(&self) -> bool {
+    pub(crate) fn is_acknowledged(&self) -> bool {
         self.seen.load(Ordering::Acquire) && !self.overlapped.load(Ordering::Acquire)
     }
 
@@ -84,13 +84,15 @@ impl Verdict {
 
     /// Whether no store need depend on it any more.
     pub(crate) fn is_harmless(&self) -> bool {
-        self.outcome.get().is_some_and(|outcome| outcome.failure.is_none() || self.is_forgiven())
+        self.outcome
+            .get()
+            .is_some_and(|outcome| outcome.failure.is_none() || self.is_acknowledged())
     }
 }
 
-impl Shared {
+impl Runtime {
     /// Refuses state from a restore that failed, and returns those whose result is still to come.
-    pub(crate) fn screen(&self, mut on: Vec<Dependency>) -> Result<Vec<Dependency>> {
+    pub(crate) fn check_sound(&self, mut on: Vec<Dependency>) -> Result<Vec<Dependency>> {
         if on.iter().any(|dependency| dependency.is_sound() == Some(false)) {
             return Err(self.refuse_unverified());
         }

@@ -6,7 +6,7 @@ use super::{Action, Launch};
 use crate::Result;
 use crate::index::Level;
 use crate::memory::state::PageSlot;
-use crate::request::runtime::{Entry, Shared};
+use crate::request::runtime::{Entry, Runtime};
 
 /// Which way pages go between the device tier and the engine.
 #[derive(Clone, Copy, PartialEq)]
@@ -20,7 +20,7 @@ impl Launch<'_> {
     /// The first has slot `first_slot`. A pool's pages are in place already, and are only summed.
     pub(crate) fn device_pages(
         &mut self,
-        shared: &Shared,
+        shared: &Runtime,
         first_slot: usize,
         entries: &[Entry],
         parts: &[PageSlot<'_>],
