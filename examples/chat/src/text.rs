@@ -31,13 +31,17 @@ impl Text {
             let path = folder.join(name);
             fs::read_to_string(&path).with_context(|| format!("cannot read {}", path.display()))
         };
-        let tokenizer =
+        let mut tokenizer: Tokenizer =
             read("tokenizer.json")?.parse().map_err(|e| anyhow!("tokenizer.json: {e}"))?;
+        // These are left over from training, and transformers turns them off for a chat too.
+        tokenizer.with_padding(None).with_truncation(None).map_err(|e| anyhow!(e))?;
         let config: Value = serde_json::from_str(&read("tokenizer_config.json")?)
             .context("tokenizer_config.json")?;
-        let template = match config["chat_template"].as_str() {
-            Some(template) => template.to_owned(),
-            None => read("chat_template.jinja").context("the model has no chat template")?,
+        // A template in a file of its own is the newer one.
+        let template = if folder.join("chat_template.jinja").exists() {
+            read("chat_template.jinja")?
+        } else {
+            configured_template(&config).context("the model has no chat template")?.to_owned()
         };
         Ok(Self::Tokenizer { tokenizer: Box::new(tokenizer), template, config })
     }
@@ -69,6 +73,16 @@ impl Text {
                 Ok(tokens.iter().map(u32::to_string).collect::<Vec<_>>().join(" "))
             }
         }
+    }
+}
+
+/// The template in a `tokenizer_config.json`, which has one or a list of named ones.
+fn configured_template(config: &Value) -> Option<&str> {
+    match &config["chat_template"] {
+        Value::Array(named) => {
+            named.iter().find(|entry| entry["name"] == "default")?["template"].as_str()
+        }
+        only => only.as_str(),
     }
 }
 

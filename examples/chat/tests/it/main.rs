@@ -4,3 +4,4 @@ mod cli;
 mod engine;
 mod hub;
 mod model;
+mod text;
