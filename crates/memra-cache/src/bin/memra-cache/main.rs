@@ -1,5 +1,7 @@
-//! `memra-cache`: replay a trace through the cache, plan its size, or look into its folder.
+//! `memra-cache`: replay a trace through the cache, plan its size, look into its folder, or examine
+//! the machine.
 
+mod doctor;
 mod inspect;
 mod model_config;
 mod plan;
@@ -24,6 +26,8 @@ enum Command {
     Inspect(inspect::Options),
     /// Check every record in a disk tier's folder, and fail if any is damaged.
     Verify(inspect::Options),
+    /// Say what this machine will do, and which setting mends each problem.
+    Doctor(doctor::Options),
 }
 
 fn main() -> ExitCode {
@@ -33,6 +37,7 @@ fn main() -> ExitCode {
         Command::Plan(options) => plan::run(&options, &mut out),
         Command::Inspect(options) => inspect::run(&options, false, &mut out),
         Command::Verify(options) => inspect::run(&options, true, &mut out),
+        Command::Doctor(options) => doctor::run(&options, &mut out),
     };
     match result.and_then(|()| Ok(out.flush()?)) {
         Ok(()) => ExitCode::SUCCESS,
