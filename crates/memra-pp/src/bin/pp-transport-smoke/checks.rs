@@ -1,9 +1,9 @@
 //! Each check builds a boundary of its own between two stages.
 
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
-use memra_pp::{Activity, Config, Stage, Stats};
+use memra_pp::{Activity, Config, Error, Stage, Stats};
 use memra_tensor::{DType, Root, View};
 use serde_json::json;
 
@@ -14,7 +14,7 @@ const CYCLE_COPIES: u64 = 32_768;
 const CYCLE_PROBES: u64 = 4;
 
 /// The driver's own peer copy, with none of the transport around it.
-pub(crate) fn peer_copy([from, to]: [&Stage; 2]) -> Result<Finding> {
+pub(crate) fn peer_copy([from, to]: [&Stage; 2], limit: Duration) -> Result<Finding> {
     if from.device().is_cuda() != to.device().is_cuda() {
         let text = "skipped between the host and a GPU".into();
         return Ok(Finding { text, figures: json!({"skipped": true}) });
@@ -30,6 +30,15 @@ pub(crate) fn peer_copy([from, to]: [&Stage; 2]) -> Result<Finding> {
     let copied = from.stream().record()?;
     for root in [&source, &target] {
         root.keep_alive().fence(&copied);
+    }
+    let start = Instant::now();
+    while !copied.is_complete()? {
+        if start.elapsed() > limit {
+            // Freeing them would wait for the copy.
+            std::mem::forget((source, target));
+            return Err(Error::Timeout { what: "end of the copy", after: limit }.into());
+        }
+        std::thread::sleep(Duration::from_millis(1));
     }
     compare(&whole(&target)?.download(to.stream())?, &sent)?;
     Ok(Finding {
@@ -135,8 +144,21 @@ fn whole(root: &Root) -> Result<View<'_>> {
 #[cfg(test)]
 mod tests {
     use memra_core::testing::{Fault, Simulator};
+    use memra_pp::Census;
 
     use super::*;
+    use crate::report::Report;
+
+    #[test]
+    fn a_peer_copy_that_hangs_is_a_failure_and_the_last_check() {
+        let simulator = Simulator::new(0);
+        let stages = [(); 2].map(|()| Stage::new(simulator.device().stream().unwrap()));
+        simulator.hang_at_peer_copy(0);
+        let mut report = Report::new(&Census::of([]).unwrap(), true);
+        report.add(0, "peer copy", || peer_copy(stages.each_ref(), Duration::ZERO));
+        report.add(0, "payloads", || payloads(stages.each_ref(), &Config::new(), 2));
+        assert_eq!(report.finish(), 1);
+    }
 
     #[test]
     fn a_host_whose_peer_copies_are_wrong_fails_every_check_that_uses_them() {
@@ -144,7 +166,7 @@ mod tests {
         let stages = [(); 2].map(|()| Stage::new(simulator.device().stream().unwrap()));
         simulator.corrupt_copies(|copy| copy.peer.then_some(Fault::FlipBit));
         let (pair, config) = (stages.each_ref(), Config::new());
-        assert!(peer_copy(pair).is_err() && payloads(pair, &config, 2).is_err());
+        assert!(peer_copy(pair, Duration::MAX).is_err() && payloads(pair, &config, 2).is_err());
         assert!(payloads(pair, &config.host_bounce(true), 2).is_ok());
     }
 }

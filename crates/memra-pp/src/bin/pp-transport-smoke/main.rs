@@ -4,6 +4,7 @@ mod checks;
 mod report;
 
 use std::process::ExitCode;
+use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
 use clap::Parser;
@@ -12,6 +13,9 @@ use memra_core::Device;
 use memra_pp::{Config, Contexts, Placement};
 
 use crate::report::Report;
+
+/// A bare peer copy that takes longer than this has hung.
+const LONGEST_COPY: Duration = Duration::from_secs(60);
 
 /// Checks that payloads cross every boundary of a pipeline bit for bit, and measures each route.
 ///
@@ -77,22 +81,20 @@ fn run(options: &Options) -> Result<usize> {
     for (boundary, pair) in stages.windows(2).enumerate() {
         let pair = [&pair[0], &pair[1]];
         if !options.host_bounce {
-            report.add(boundary, "peer copy", checks::peer_copy(pair));
+            report.add(boundary, "peer copy", || checks::peer_copy(pair, LONGEST_COPY));
         }
-        report.add(boundary, "payloads", checks::payloads(pair, &config, slots));
-        report.add(boundary, "speed", checks::speed(pair, &config));
+        report.add(boundary, "payloads", || checks::payloads(pair, &config, slots));
+        report.add(boundary, "speed", || checks::speed(pair, &config));
         if pair[0].device() == pair[1].device() {
             continue;
         }
         if !options.host_bounce {
-            report.add(
-                boundary,
-                "fallback speed",
-                checks::speed(pair, &config.clone().host_bounce(true)),
-            );
+            report.add(boundary, "fallback speed", || {
+                checks::speed(pair, &config.clone().host_bounce(true))
+            });
         }
         if options.runtime_probe_cycle {
-            report.add(boundary, "probe cycle", checks::probe_cycle(pair, &config));
+            report.add(boundary, "probe cycle", || checks::probe_cycle(pair, &config));
         }
     }
     Ok(report.finish())

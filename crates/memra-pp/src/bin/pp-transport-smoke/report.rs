@@ -1,5 +1,5 @@
 use anyhow::Result;
-use memra_pp::Census;
+use memra_pp::{Census, Error};
 use serde_json::{Value, json};
 
 /// Prints each check as it ends, or gathers them all into one JSON object.
@@ -7,6 +7,7 @@ pub(crate) struct Report {
     census: Option<Value>,
     checks: Vec<Value>,
     failures: usize,
+    hung: bool,
 }
 
 /// What a check that passed has to say.
@@ -26,10 +27,22 @@ impl Report {
             .collect();
         let census =
             as_json.then(|| json!({"devices": devices, "peer_access": census.peer_access()}));
-        Self { census, checks: Vec::new(), failures: 0 }
+        Self { census, checks: Vec::new(), failures: 0, hung: false }
     }
 
-    pub(crate) fn add(&mut self, boundary: usize, check: &str, outcome: Result<Finding>) {
+    /// Runs a check, unless an earlier one has timed out: later work would wait behind it for ever.
+    pub(crate) fn add(
+        &mut self,
+        boundary: usize,
+        check: &str,
+        run: impl FnOnce() -> Result<Finding>,
+    ) {
+        if self.hung {
+            return;
+        }
+        let outcome = run();
+        let error = outcome.as_ref().err().and_then(anyhow::Error::downcast_ref);
+        self.hung = matches!(error, Some(Error::Timeout { .. }));
         let passed = outcome.is_ok();
         let Finding { text, mut figures } = outcome.unwrap_or_else(|error| Finding {
             text: format!("FAILED: {error:#}"),
@@ -63,8 +76,8 @@ mod tests {
     #[test]
     fn failed_checks_are_counted() {
         let mut report = Report::new(&Census::of([]).unwrap(), true);
-        report.add(0, "good", Ok(Finding { text: String::new(), figures: json!({}) }));
-        report.add(0, "bad", Err(anyhow::anyhow!("wrong")));
+        report.add(0, "good", || Ok(Finding { text: String::new(), figures: json!({}) }));
+        report.add(0, "bad", || Err(anyhow::anyhow!("wrong")));
         assert_eq!(report.finish(), 1);
     }
 }
