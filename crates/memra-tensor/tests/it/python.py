@@ -93,7 +93,10 @@ def check_torch():
         for tensor in [whole, whole.permute(2, 0, 1), whole[:, 1:, 1::2]]:
             for versioned in [True, False]:
                 back = torch.from_dlpack(Held.of(tensor, versioned))
-                for fact in [lambda t: (t.dtype, t.device, t.shape, t.stride()), torch.Tensor.data_ptr]:
+                for fact in [
+                    lambda t: (t.dtype, t.device, t.shape, t.stride()),
+                    torch.Tensor.data_ptr,
+                ]:
                     assert fact(back) == fact(tensor), name
 
     before = torch.cuda.memory_allocated()
