@@ -6,7 +6,7 @@ use crate::Result;
 use crate::cuda::sys::DeviceAttribute as Attribute;
 use crate::cuda::{self, Context};
 
-/// Drivers from 580 on refuse one registration of 512 GiB or more.
+/// Drivers from 580 on are reported to refuse one registration of 512 GiB or more.
 const PART_BYTES: NonZeroUsize = NonZeroUsize::new(256 << 30).unwrap();
 
 /// The ways in which a CUDA device does what not every machine does alike.
