@@ -43,12 +43,13 @@ pub(crate) fn run(options: &Options) -> Result<()> {
         build.compile(&options.nvcc)?;
         eprintln!("Compiled {}", build.output.display());
     }
-    let known = ask(&options.ptxas, "--help")?;
+    let unchecked =
+        "the PTX is up to date but unchecked: set PTXAS to a ptxas of CUDA 12.8 or later";
+    let known = ask(&options.ptxas, "--help").context(unchecked)?;
     for (card, architecture) in LATER_CARDS {
         ensure!(
             known.contains(&format!("'{card}'")),
-            "the PTX is up to date but unchecked: {} does not know {card}, so set PTXAS to that of \
-             CUDA 12.8 or later (see docs/gpu-testing.md)",
+            "{unchecked}, since {} does not know {card} (see docs/gpu-testing.md)",
             options.ptxas.display()
         );
         let mut loaded = builds.iter().filter(|build| build.architecture == architecture);
