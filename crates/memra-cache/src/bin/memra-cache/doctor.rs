@@ -8,7 +8,7 @@ mod report;
 use std::io::Write;
 use std::path::{Path, PathBuf};
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use memra_core::{Device, Numa};
 use serde_json::json;
 
@@ -30,6 +30,10 @@ pub(crate) struct Options {
 
 /// Problems are findings, not failures: it fails only if it cannot do what it was asked.
 pub(crate) fn run(options: &Options, out: &mut impl Write) -> Result<()> {
+    // Before the trials, since pinning a large host tier takes a while.
+    if let Some(folder) = &options.disk {
+        ensure!(folder.is_dir(), "{} is not a folder", folder.display());
+    }
     let (mut report, numa) = (Report::default(), Numa::system());
     let kernel = setting("/proc/sys/kernel/osrelease").unwrap_or_default();
     let (processor, wsl) = (std::env::consts::ARCH, kernel.to_lowercase().contains("microsoft"));

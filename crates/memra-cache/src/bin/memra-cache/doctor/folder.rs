@@ -5,7 +5,7 @@ use std::io;
 use std::os::unix::fs::FileExt;
 use std::path::Path;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 use memra_core::Device;
 use memra_pinned::PinnedBuf;
 use rustix::fs::{OFlags, fcntl_setfl, statfs, statvfs};
@@ -25,7 +25,6 @@ pub(super) fn examine(folder: Option<&Path>, report: &mut Report) -> Result<()> 
         return Ok(());
     };
     let name = folder.display();
-    ensure!(folder.is_dir(), "{name} is not a folder");
     let space = statvfs(folder).with_context(|| format!("cannot examine {name}"))?;
     let free = space.f_bavail.saturating_mul(space.f_frsize);
     let in_memory = IN_MEMORY.contains(&(statfs(folder)?.f_type as u32));
@@ -68,8 +67,8 @@ pub(super) fn examine(folder: Option<&Path>, report: &mut Report) -> Result<()> 
     Ok(())
 }
 
-/// Writes a file that has no name, then writes and reads it directly, as the disk tier would.
-/// `buffer` is aligned to a page.
+/// Writes a file that has no name, then writes and reads it directly, as the disk tier would. An
+/// error means that even the first, ordinary write failed. `buffer` is aligned to a page.
 fn takes_direct_io(folder: &Path, mut buffer: PinnedBuf) -> io::Result<bool> {
     let path = folder.join(format!(".memra-doctor-{}", std::process::id()));
     let file = File::options().read(true).write(true).create_new(true).open(&path)?;

@@ -50,7 +50,11 @@ fn try_to_reserve(device: &Device, wanted: u64, more: &str, report: &mut Report)
     let seconds = match Arena::reserve(device, wanted as usize) {
         Ok(arena) => {
             let seconds = arena.stats().reserve_time.as_secs_f64();
-            report.line("", format!("{} were reserved in {seconds:.2} s", bytes(wanted)));
+            let outcome = match device.is_cuda() {
+                true => format!("were reserved in {seconds:.2} s"),
+                false => "would fit; without a GPU nothing was pinned".to_owned(),
+            };
+            report.line("", format!("{} {outcome}", bytes(wanted)));
             Some(seconds)
         }
         Err(error) => {
