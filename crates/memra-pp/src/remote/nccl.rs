@@ -21,9 +21,10 @@ const UINT8: c_int = 1;
 const UNDEFINED: c_int = c_int::MIN;
 /// The first version with the settings below, as `ncclGetVersion` gives it.
 const OLDEST: c_int = 21_700;
-/// Versions from 2.19 until this one mishandle non-blocking calls. A thread for each communicator
-/// avoids that in the versions that it has been run with.
+/// Versions from 2.19 on mishandle a thread's second non-blocking communicator, until this one.
 const MENDED: c_int = 22_602;
+/// A thread for each communicator avoids that fault in 2.19 to 2.21. It has not been run with the
+/// faulty versions from this one on, so they are refused.
 const UNTESTED: c_int = 22_200;
 
 /// An end of a boundary, numbered as its rank.
