@@ -4,18 +4,20 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use memra_core::{Device, DeviceId};
-use memra_pinned::wait::{Completions, Watcher};
-use memra_pinned::{Arena, Blank, Copier};
-use parking_lot::Mutex;
+use memra_pinned::{Arena, Blank};
 
-use crate::index::{Index, TierPlan};
+use crate::backend::{Backend, Disk, DiskPlan, Remote};
+use crate::index::{ByTier, Index, IndexPlan, TierPlan};
 use crate::memory::{DeviceMemory, Grid, Memory, Slabs};
-use crate::request::runtime::{Clock, Runtime, Shard};
-use crate::tiering::lower::{Disk, DiskPlan, Lower, Remote};
-use crate::tiering::mover::Mover;
-use crate::{Cache, Error, Eviction, Layout, Pool, RemoteStore, Result};
+use crate::request::Runtime;
+use crate::tiering::{Clock, Tiers};
+use crate::transfer::Devices;
+use crate::{Cache, Error, Eviction, Layout, Pool, RemoteStore, Result, Tier};
 
 const MOST_STAGING: u64 = 256 << 20;
+/// The least that is written ahead by default, and the smallest device tier that is worth a thread.
+const LEAST_WRITE_AHEAD: u64 = 2 << 30;
+const SMALL_DEVICE_TIER: u64 = 64 << 20;
 
 /// A cache's budgets and choices. Every budget is zero until it is set.
 #[must_use]
@@ -27,8 +29,9 @@ pub struct Builder {
     host_budget: u64,
     host_memory: Option<Blank>,
     disk: Option<(PathBuf, u64)>,
-    remote: Option<Remote>,
-    patience: Duration,
+    remote: Option<Box<dyn RemoteStore>>,
+    io_timeout: Duration,
+    write_ahead: Option<u64>,
     staging: Option<u64>,
     eviction: Eviction,
     tenant_share: f64,
@@ -48,7 +51,8 @@ impl Builder {
             host_memory: None,
             disk: None,
             remote: None,
-            patience: Duration::from_secs(10),
+            io_timeout: Duration::from_secs(10),
+            write_ahead: None,
             staging: None,
             eviction: Eviction::default(),
             tenant_share: 1.0,
@@ -106,24 +110,34 @@ impl Builder {
     }
 
     /// Writes entries to a store that other machines share, and reads theirs on
-    /// [`prefetch`](Cache::prefetch). This too needs a host tier.
+    /// [`lookup_remote`](Cache::lookup_remote) and [`prefetch`](Cache::prefetch). This too needs a host tier.
     pub fn remote(self, store: impl RemoteStore) -> Self {
-        Self { remote: Some(Remote(Box::new(store))), ..self }
+        Self { remote: Some(Box::new(store)), ..self }
     }
 
-    /// How long a restore waits for one entry from a lower tier, and a write for the remote tier.
-    /// The default is ten seconds.
+    /// How long a whole load from the disk may take, and each round trip of a write to the remote
+    /// tier. A load that runs out of time gives the hit that has arrived. The default is ten seconds.
     pub fn io_timeout(self, timeout: Duration) -> Self {
-        Self { patience: timeout, ..self }
+        Self { io_timeout: timeout, ..self }
     }
 
     /// Bytes of each device's memory, beyond its budget, through which the copy engine carries
     /// entries to and from the host tier. With 256 MiB they barely slow the model's kernels. See
-    /// [`Copier::with_staging`].
+    /// [`Copier::with_staging`](memra_pinned::Copier::with_staging).
     ///
     /// On CUDA the default is a quarter of the host budget, and at most 256 MiB.
     pub fn staging(self, bytes: u64) -> Self {
         Self { staging: Some(bytes), ..self }
+    }
+
+    /// How many bytes of the device tier to keep ready for reuse. While the link is idle, a thread
+    /// copies the next victims to the host, so that evicting them later waits for nothing.
+    ///
+    /// The copies use the host's free room, and displace at most 1/32 of it once it is full. On CUDA
+    /// the default is an eighth of the tier and at least 2 GiB, unless the tier is under 64 MiB.
+    /// Zero turns it off, which is the default on the CPU.
+    pub fn write_ahead(self, bytes: u64) -> Self {
+        Self { write_ahead: Some(bytes), ..self }
     }
 
     /// How each tier chooses what to evict.
@@ -152,74 +166,91 @@ impl Builder {
         let layout = self.layout.clone();
         let grid = Grid::new(&layout, self.pool.is_some());
         if (self.disk.is_some() || self.remote.is_some())
-            && self.host_budget < u64::from(grid.page_cost.frames[1]) * grid.host_frame
+            && self.host_budget < u64::from(grid.page_cost.frames[Tier::Host]) * grid.host_frame
         {
             let reason = "a disk or remote tier is read through the host tier, which needs room for a page or more";
             return Err(Error::Configuration(reason.into()));
         }
-        let plan = DiskPlan {
-            layout: &layout,
-            opaque: self.pool.is_some(),
-            eviction: self.eviction,
-            tenant_share: self.tenant_share,
-        };
-        let disk = self
-            .disk
-            .as_ref()
-            .map(|(folder, budget)| Disk::open(folder, *budget, &plan))
-            .transpose()?;
+        let (opaque, backends) = (self.pool.is_some(), self.backends()?);
         let (device, device_frames) = self.device_memory(&grid)?;
         let host_frames = Grid::frames_in(self.host_budget, grid.host_frame);
         let host = self.host_memory_of(u64::from(host_frames) * grid.host_frame)?;
+        let frames = ByTier([device_frames, host_frames]);
+        let write_ahead = self.write_ahead_frames(&grid, frames);
+        let index =
+            self.index(&grid, frames).with_events(self.events).with_write_ahead(write_ahead);
+        let devices = Devices::open(layout.devices(), |device| {
+            self.staging.unwrap_or(if device.is_cuda() {
+                (self.host_budget / 4).min(MOST_STAGING)
+            } else {
+                0
+            })
+        })?;
 
-        let tiers = [
-            (device_frames, grid.device_frames.iter().sum(), 0),
-            (host_frames, grid.host_frame, 1),
-        ];
-        let tiers = tiers.map(|(frames, frame_bytes, level): (u32, u64, usize)| TierPlan {
-            frames,
-            budget: u64::from(frames) * frame_bytes,
-            policy: self.eviction.policy((frames / grid.page_cost.frames[level]) as usize),
-        });
-        let mut book = Index::new(
-            layout.page_tokens() + layout.lookahead(),
-            grid.page_cost,
-            tiers,
-            self.tenant_share,
-        );
-        book.journal.capacity = self.events;
-        book.pages_need_checkpoint = layout.needs_checkpoint();
+        let layout_digest = layout.digest(opaque);
+        let tiers = Tiers::new(
+            index,
+            self.clock,
+            Memory { layout, grid, device, host },
+            devices,
+            backends,
+        )?;
+        let runtime = Arc::new(Runtime::start(tiers, self.io_timeout)?);
+        if write_ahead > 0 {
+            runtime.tiers.start_writing_ahead()?;
+        }
+        Ok(Cache { runtime, models: Arc::default(), layout_digest })
+    }
 
-        let watcher = Watcher::new();
-        let shard = |device: &Device| -> Result<Shard> {
-            let default =
-                if device.is_cuda() { (self.host_budget / 4).min(MOST_STAGING) } else { 0 };
-            let copier = Copier::with_staging(device, self.staging.unwrap_or(default) as usize)?;
-            Ok(Shard { copier, completions: Completions::new(device)?.with_watcher(&watcher) })
+    fn backends(&mut self) -> Result<Vec<Arc<dyn Backend>>> {
+        let (layout, opaque, mut backends) =
+            (&self.layout, self.pool.is_some(), Vec::<Arc<dyn Backend>>::new());
+        if let Some((folder, budget)) = &self.disk {
+            let plan = DiskPlan {
+                layout: layout.clone(),
+                opaque,
+                eviction: self.eviction,
+                tenant_share: self.tenant_share,
+            };
+            backends.push(Arc::new(Disk::open(folder, *budget, plan)?));
+        }
+        if let Some(store) = self.remote.take() {
+            backends.push(Arc::new(Remote {
+                store,
+                layout: layout.clone(),
+                opaque,
+                timeout: self.io_timeout,
+            }));
+        }
+        Ok(backends)
+    }
+
+    fn index(&self, grid: &Grid, frames: ByTier<u32>) -> Index {
+        let plan = IndexPlan {
+            key_len: self.layout.page_tokens() + self.layout.lookahead(),
+            page_cost: grid.page_cost,
+            pages_need_checkpoint: self.layout.needs_checkpoint(),
+            default_share: self.tenant_share,
         };
-        let shards = layout.devices().iter().map(shard).collect::<Result<_>>()?;
-        let streams =
-            layout.devices().iter().map(Device::urgent_stream).collect::<Result<_, _>>()?;
-        let lower = Lower::start(disk, self.remote, self.patience)?;
-        let memory = Memory { grid, device, host };
-        let shared = Arc::new_cyclic(|this| Runtime {
-            this: this.clone(),
-            id: Default::default(),
-            layout_digest: layout.digest(memory.pool().is_some()),
-            layout,
-            book: Mutex::new(book),
-            clock: self.clock,
-            memory,
-            shards,
-            mover: Mover::new(streams),
-            lower,
-            jobs: Default::default(),
-            models: Default::default(),
-            guards: Default::default(),
-            unreleased: Default::default(),
-            lost: Default::default(),
+        let tier = |tier| TierPlan {
+            frames: frames[tier],
+            budget: u64::from(frames[tier]) * grid.frame_bytes()[tier],
+            policy: self.eviction.policy((frames[tier] / grid.page_cost.frames[tier]) as usize),
+        };
+        Index::new(plan, Tier::MEMORY.map(tier))
+    }
+
+    fn write_ahead_frames(&self, grid: &Grid, frames: ByTier<u32>) -> u64 {
+        let (frame_bytes, device_frames) =
+            (grid.frame_bytes()[Tier::Device].max(1), u64::from(frames[Tier::Device]));
+        let device_bytes = device_frames * frame_bytes;
+        let is_worthwhile = self.layout.devices()[0].is_cuda() && device_bytes >= SMALL_DEVICE_TIER;
+        let bytes = self.write_ahead.unwrap_or(if is_worthwhile {
+            (device_bytes / 8).max(LEAST_WRITE_AHEAD)
+        } else {
+            0
         });
-        Ok(Cache { shared })
+        if frames[Tier::Host] == 0 { 0 } else { bytes.div_ceil(frame_bytes).min(device_frames) }
     }
 
     fn device_memory(&mut self, grid: &Grid) -> Result<(DeviceMemory, u32)> {

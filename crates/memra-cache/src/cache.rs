@@ -1,21 +1,35 @@
+//! The cache's handle, and what it does apart from any one request.
+
+mod requests;
+
+use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::Duration;
 
+use parking_lot::Mutex;
+
 use crate::builder::check_share;
-use crate::index::{Hint, Index, Level, Prompt};
-use crate::request::runtime::Runtime;
-use crate::{Builder, CacheEvents, Layout, Model, Result, Scope, Stats};
+use crate::index::Hint;
+use crate::model::Generation;
+use crate::request::Runtime;
+use crate::tiering::Tiers;
+use crate::{Builder, CacheEvents, Error, Layout, Model, Result, Scope, Stats};
 
 /// A prefix cache over device memory, pinned host memory and the tiers below.
 ///
-/// Clones are handles to one cache, and any thread may use one. Its memory is freed when the last
-/// handle, lease and ticket have gone.
+/// Clones are handles to one cache, and any thread may use one. When the last clone, lease and
+/// block table have been dropped, its threads stop and its folder is given up. Its memory is freed
+/// once the work in flight has run too.
 ///
 /// Calls that move bytes take a stream, or a slice with one stream for each of the layout's devices,
 /// in any order and repeated or not. They queue their work behind what is on it, and return a ticket.
+/// No call waits for a device, a disk, a server or another request unless it says that it blocks.
 #[derive(Clone, Debug)]
 pub struct Cache {
-    pub(crate) shared: Arc<Runtime>,
+    pub(crate) runtime: Arc<Runtime>,
+    /// The current generation of each model, by name.
+    pub(crate) models: Arc<Mutex<HashMap<String, Arc<Generation>>>>,
+    pub(crate) layout_digest: [u8; 32],
 }
 
 impl Cache {
@@ -26,7 +40,11 @@ impl Cache {
 
     /// The layout that it was built for.
     pub fn layout(&self) -> &Layout {
-        &self.shared.layout
+        self.runtime.layout()
+    }
+
+    pub(crate) fn tiers(&self) -> &Arc<Tiers> {
+        &self.runtime.tiers
     }
 
     /// Gives the scope for a model whose weights have just been loaded.
@@ -35,18 +53,17 @@ impl Cache {
     /// now on, and their entries are dropped, those being stored too. The disk and remote tiers go
     /// by the fingerprint instead, so the same weights find their state again.
     pub fn load_model(&self, model: Model) -> Result<Scope> {
-        let shared = &self.shared;
-        let scope = Scope::first(model, shared.layout_digest, shared.id.clone());
-        scope.check(&shared.id)?;
+        let scope = Scope::first(model, self.layout_digest, self.runtime.id.clone());
+        scope.check(&self.runtime.id)?;
         let generation = &scope.owner.generation;
-        if shared.lower.exists() && generation.model.fingerprint.is_empty() {
-            return Err(crate::Error::NoFingerprint(generation.model.name.clone()));
+        if !self.tiers().backends.is_empty() && generation.model.fingerprint.is_empty() {
+            return Err(Error::NoFingerprint(generation.model.name.clone()));
         }
-        let mut models = shared.models.lock();
+        let mut models = self.models.lock();
         if let Some(old) = models.insert(generation.model.name.clone(), generation.clone()) {
-            let mut book = shared.book();
+            let mut index = self.tiers().lock_last();
             old.end();
-            book.discard_trees(|owner| owner.generation.has_ended());
+            index.discard_trees(|owner| owner.generation.has_ended());
         }
         drop(models);
         tracing::debug!(model = generation.model.name, "a model was loaded");
@@ -58,101 +75,98 @@ impl Cache {
     /// It blocks until the disk has forgotten. In the remote tier the values become unreachable for
     /// every machine, and then expire. After an error, call it again.
     pub fn purge(&self, tenant: &str) -> Result<()> {
-        let purge_memory = || self.shared.book().discard_trees(|owner| owner.tenant == tenant);
-        purge_memory();
-        let purged = self.shared.purge_lower(tenant);
-        purge_memory();
-        purged
+        self.runtime.purge(Some(tenant))
     }
 
     /// Drops everything in the device and host tiers. What is leased goes when its lease does.
     pub fn clear(&self) {
-        self.shared.book().discard_trees(|_| true);
+        self.tiers().lock_last().purge(None);
+    }
+
+    /// Drops everything in every tier, as after new weights in training. Leases and block tables
+    /// from before the call store nothing more.
+    ///
+    /// It blocks like a [`purge`](Self::purge) of every tenant, and like one it reaches all that
+    /// share the remote store, whatever their model.
+    pub fn clear_all(&self) -> Result<()> {
+        self.runtime.purge(None)
     }
 
     /// Sets the share of each tier, from 0 to 1, that one tenant may have. A tenant that is over
     /// it gives way at its next store.
     pub fn set_tenant_share(&self, tenant: &str, share: f64) -> Result<()> {
         check_share(share)?;
-        self.each_book(|book| book.tenants.set_share(tenant, share));
+        self.tiers().lock().set_share(tenant, share);
+        self.tiers().backends.iter().for_each(|backend| backend.set_share(tenant, share));
         Ok(())
     }
 
     /// Hints that this conversation is over. What no other prompt shares of it is evicted first,
     /// unless it is used again.
     pub fn hint_finished(&self, scope: &Scope, tokens: &[u32]) -> Result<()> {
-        self.hint(scope, tokens, |_| Hint::Over)
+        self.hint(scope, tokens, Hint::Over)
     }
 
     /// Hints that what is cached of this prefix will be wanted for so long. Until then it is
     /// evicted only when nothing else can be.
     pub fn hint_keep(&self, scope: &Scope, tokens: &[u32], duration: Duration) -> Result<()> {
-        self.hint(scope, tokens, |now| Hint::KeepUntil(now.saturating_add(duration)))
+        self.hint(scope, tokens, Hint::KeepUntil(self.tiers().now().saturating_add(duration)))
     }
 
-    fn hint(
-        &self,
-        scope: &Scope,
-        tokens: &[u32],
-        hint: impl FnOnce(Duration) -> Hint,
-    ) -> Result<()> {
-        let prompt = self.prompt(scope, tokens)?;
-        let hint = hint((self.shared.clock)());
-        self.each_book(|book| book.hint(&prompt, hint));
+    fn hint(&self, scope: &Scope, tokens: &[u32], hint: Hint) -> Result<()> {
+        let prompt = self.runtime.prompt(scope, tokens)?;
+        self.tiers().lock().hint(&prompt, hint);
+        self.tiers().backends.iter().for_each(|backend| backend.hint(&prompt, hint));
         Ok(())
-    }
-
-    fn each_book(&self, change: impl Fn(&mut Index)) {
-        change(&mut self.shared.book());
-        self.shared.lower.disk.iter().for_each(|(disk, _)| disk.with_book(&change));
     }
 
     /// Blocks until the work queued so far has run and its bookkeeping is done, and the lower tiers
     /// have been written as far as they were going to be.
     pub fn settle(&self) -> Result<()> {
-        let shared = &self.shared;
-        shared.retry_releases();
-        shared.settle_jobs();
-        let last_batch = shared.book().seal();
-        shared.finish_moves(last_batch)?;
-        shared.finish_spills();
-        shared.check_alive()
+        self.runtime.settle()
     }
 
-    /// The counters and contents now.
+    /// Writes every resident entry that the disk and remote tiers lack, and syncs the disk.
+    ///
+    /// It blocks, and unlike the writes that follow each store it never gives up for being behind.
+    /// The most recently used entries go last, so they are what a smaller disk keeps. After
+    /// [`Error::Unwritten`], all the rest has been written.
+    pub fn flush(&self) -> Result<()> {
+        self.settle()?;
+        self.runtime.spillers.flush(self.tiers())
+    }
+
+    /// Empties the device tier of all that is not leased, into the host tier as far as that has
+    /// room. The memory stays the cache's. Blocks while entries move.
+    pub fn demote(&self) -> Result<()> {
+        self.runtime.reap();
+        self.tiers().demote()
+    }
+
+    /// Frees at least `bytes` on each device, or as much as is not leased, and returns how much.
+    ///
+    /// The policy chooses what is demoted. Memory goes in slabs of 1/256 to 1/64 of the budget.
+    /// Blocks while entries move, and CUDA waits for the device when it frees memory.
+    pub fn reclaim(&self, bytes: u64) -> Result<u64> {
+        self.runtime.reap();
+        self.tiers().reclaim(bytes)
+    }
+
+    /// Takes back up to `bytes` on each device of what [`reclaim`](Self::reclaim) freed, and
+    /// returns how much.
+    pub fn regrow(&self, bytes: u64) -> Result<u64> {
+        self.tiers().regrow(bytes)
+    }
+
+    /// The counters and contents now. It takes time for each tenant, but holds up no lookup.
     pub fn stats(&self) -> Stats {
-        self.shared.reap();
-        let (grid, book) = (&self.shared.memory.grid, self.shared.book.lock());
-        let mut stats = book.stats.clone();
-        for (level, frame_bytes) in
-            Level::BOTH.into_iter().zip([grid.device_frames.iter().sum(), grid.host_frame])
-        {
-            book.describe(level, level.tier(), frame_bytes, &mut stats);
-        }
-        drop(book);
-        self.shared.lower.disk.iter().for_each(|(disk, _)| disk.describe(&mut stats));
-        stats
+        self.runtime.reap();
+        Stats::of(self.tiers())
     }
 
     /// Takes the events since the last call. There are none unless [`Builder::events`] asked.
     pub fn take_events(&self) -> CacheEvents {
-        self.shared.reap();
-        self.shared.book.lock().journal.take()
-    }
-
-    pub(crate) fn prompt<'a>(&self, scope: &'a Scope, tokens: &'a [u32]) -> Result<Prompt<'a>> {
-        self.shared.prompt(scope, tokens)
-    }
-}
-
-impl Runtime {
-    /// The longest prompt, in tokens.
-    pub(crate) const MAX_TOKENS: usize = 1 << 30;
-
-    pub(crate) fn prompt<'a>(&self, scope: &'a Scope, tokens: &'a [u32]) -> Result<Prompt<'a>> {
-        self.check_alive()?;
-        scope.check(&self.id)?;
-        crate::Error::check_limit("a prompt's length in tokens", tokens.len(), Self::MAX_TOKENS)?;
-        Ok(Prompt::new(&self.layout, scope, tokens))
+        self.runtime.reap();
+        self.tiers().lock().take_events()
     }
 }

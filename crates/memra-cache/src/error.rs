@@ -69,6 +69,14 @@ pub enum Error {
         /// How many blocks the table has.
         blocks: usize,
     },
+    /// A block table was to be forked or truncated beyond its end.
+    #[error("the block table has {len} tokens, not {tokens}")]
+    PastTheEnd {
+        /// The length asked for.
+        tokens: usize,
+        /// The table's.
+        len: usize,
+    },
     /// Leases and work in flight hold too much of a tier. Nothing was evicted.
     #[error("the {tier} tier cannot make room for {bytes} bytes now")]
     NoRoom {

@@ -1,4 +1,5 @@
-//! The one format of everything that leaves the process. `docs/storage-format.md` specifies it.
+//! Records as bytes: the one format of everything that leaves the process.
+//! `docs/storage-format.md` specifies it.
 
 mod codec;
 
@@ -10,11 +11,10 @@ use sha2::{Digest, Sha256};
 
 pub(crate) use codec::{PREFIX_BYTES, end_of_stream, header_size};
 
-use crate::index::node_map::NodeId;
-use crate::index::{Index, Key, Role};
-use crate::model::layout::Kind;
-use crate::model::scope::{Owner, scope_name};
-use crate::{Checkpoint, Layout, Metadata, Model};
+use crate::error::Error;
+use crate::model::{
+    Checkpoint, Key, Kind, Layout, Metadata, Model, Owner, Plane, Role, scope_name,
+};
 
 pub(crate) const FORMAT: u32 = 1;
 
@@ -66,7 +66,7 @@ impl From<io::Error> for Flaw {
     }
 }
 
-impl From<Flaw> for crate::Error {
+impl From<Flaw> for Error {
     fn from(flaw: Flaw) -> Self {
         match flaw {
             Flaw::Damaged => Self::Corrupt,
@@ -115,15 +115,20 @@ impl Origin {
 }
 
 impl Header {
-    /// Describes a published entry. Its `parent` is left for the caller, who need not hold the lock
-    /// while hashing.
-    pub(crate) fn of(book: &Index, id: NodeId, origin: &Arc<Origin>, layout: &Layout) -> Self {
-        let (node, key) = (&book.tree[id], book.tree.key(id));
-        let checkpoint = node.checkpoint();
+    /// Describes a checkpoint, or with none, a page. `follows` is the name of the record before
+    /// it, and how many pages that completes.
+    pub(crate) fn new(
+        layout: &Layout,
+        origin: &Arc<Origin>,
+        (parent, pages_before): (Name, u32),
+        key: &Key<'_>,
+        checkpoint: Option<&Checkpoint>,
+        checksum: Checksum,
+    ) -> Self {
         Self {
             origin: origin.clone(),
-            parent: Name::default(),
-            pages_before: node.depth - u32::from(checkpoint.is_none()),
+            parent,
+            pages_before,
             tokens: key.tokens.to_vec(),
             binding: key.binding,
             checkpoint: checkpoint.map(|checkpoint| CheckpointHeader {
@@ -133,7 +138,7 @@ impl Header {
             }),
             payload_bytes: checkpoint
                 .map_or(layout.page_bytes(), |checkpoint| checkpoint.shape.bytes),
-            checksum: node.checksum,
+            checksum,
         }
     }
 
@@ -166,7 +171,7 @@ impl Header {
         };
         let start = self.pages_before as usize * page_tokens;
         let tokens = start..start + *tail_len as usize;
-        let sized = |(plane, size): (&crate::Plane, &Option<usize>)| {
+        let sized = |(plane, size): (&Plane, &Option<usize>)| {
             plane.optional || size.is_some() == (plane.kind != Kind::Rows)
         };
         if own_tokens != Some(tokens.len())

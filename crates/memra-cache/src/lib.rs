@@ -7,6 +7,7 @@ mod error;
 mod format;
 mod handoff;
 mod index;
+mod lock;
 mod memory;
 mod model;
 mod planner;
@@ -17,33 +18,22 @@ mod testing;
 mod tiering;
 mod transfer;
 
+#[cfg(feature = "redis")]
+pub use backend::RedisStore;
+pub use backend::{DiskReport, RemoteError, RemoteStore, inspect_disk, verify_disk};
 pub use builder::Builder;
 pub use cache::Cache;
 pub use error::{Error, PlaneProblem, Result};
 pub use handoff::{Export, Exported, Import, Imported, Skip};
-pub use index::events::{CacheEvent, CacheEvents, Change, Parent};
-pub use index::policy::Eviction;
-pub use memory::pool::Pool;
-pub use memory::state::{Arrangement, Place, State};
-pub use model::checkpoint::{Checkpoint, Metadata, Value};
-pub use model::layout::{Attention, Layout, Plane};
-pub use model::scope::{Model, Scope};
+pub use index::{CacheEvent, CacheEvents, Change, Eviction, Parent, Refusals, Tier, TierStats};
+pub use memory::{Arrangement, Place, Pool, State};
+pub use model::{Attention, Checkpoint, Layout, Metadata, Model, Plane, Scope, Value};
 pub use planner::Planner;
-pub use request::audit::AuditDigest;
-pub use request::lease::Lease;
-pub use request::paged::BlockTable;
-pub use request::probe::Probe;
-pub use request::restore::{Layers, RestoreBatch, Restored};
-pub use request::store::Stored;
-pub use stats::{Refusals, Stats, Tier, TierStats};
-#[cfg(feature = "redis")]
-pub use tiering::lower::RedisStore;
-pub use tiering::lower::{
-    DiskReport, Prefetch, RemoteError, RemoteStore, inspect_disk, verify_disk,
+pub use request::{
+    AuditDigest, BlockTable, Layers, Lease, Prefetch, Probe, RestoreBatch, Restored, Stored, Ticket,
 };
+pub use stats::Stats;
+pub use tiering::LoadStatus;
 
 // So that one dependency is enough.
 pub use {memra_core, memra_pinned, memra_tensor};
-
-/// Cache work in flight. Poll it, wait for it, `.await` it or drop it: the work goes on.
-pub type Ticket<T> = memra_pinned::wait::Ticket<T, Error>;

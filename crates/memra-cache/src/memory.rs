@@ -1,24 +1,29 @@
-//! The tiers' memory: from frames to addresses.
+//! Turns frames and rows into addresses, on the cache's side and on the engine's.
 
 mod grid;
-pub(crate) mod pool;
+mod located;
+mod pool;
 mod slabs;
-pub(crate) mod state;
-
-use std::ops::Range;
+mod state;
 
 use memra_pinned::Blank;
-use smallvec::SmallVec;
+use memra_tensor::KeepAlive;
 
 pub(crate) use grid::Grid;
+pub(crate) use located::Located;
+pub use pool::Pool;
 pub(crate) use slabs::Slabs;
+pub(crate) use state::{Access, EngineSide, Footprint, Geometry, PageSlot, Run};
+pub use state::{Arrangement, Place, State};
 
-use crate::index::{Frames, Level};
-use crate::model::layout::Shape;
-use crate::{Layout, Pool};
+use crate::error::{Error, Result};
+use crate::index::{Entry, Frames, Tier};
+use crate::model::{Checkpoint, Layout, Segment, Shape};
 
+/// The memory of the device and host tiers.
 #[derive(Debug)]
 pub(crate) struct Memory {
+    pub(crate) layout: Layout,
     pub(crate) grid: Grid,
     pub(crate) device: DeviceMemory,
     /// Only a frame that an entry has been written to is ever read.
@@ -29,20 +34,6 @@ pub(crate) struct Memory {
 pub(crate) enum DeviceMemory {
     Own(Slabs),
     Pool(Pool),
-}
-
-/// Where one copy of an entry lies, in the order of its bytes.
-#[derive(Debug, Default)]
-pub(crate) struct Located(SmallVec<[Stretch; 1]>);
-
-/// Bytes of an entry that are contiguous in memory.
-#[derive(Clone, Copy, Debug)]
-pub(crate) struct Stretch {
-    pub(crate) offset: u64,
-    pub(crate) address: u64,
-    pub(crate) bytes: u64,
-    /// Meaningful on the device only.
-    pub(crate) shard: usize,
 }
 
 impl Memory {
@@ -62,15 +53,76 @@ impl Memory {
         }
     }
 
-    pub(crate) fn locate(
-        &self,
-        layout: &Layout,
-        level: Level,
-        frames: &Frames,
-        shape: &Shape,
-    ) -> Located {
+    /// The engine's side of a copying call, or of a paged one if it has `blocks`.
+    pub(crate) fn engine<'a>(
+        &'a self,
+        place: Place<'a>,
+        blocks: Option<&'a [u32]>,
+    ) -> Result<EngineSide<'a>> {
+        let pool = match (self.pool(), blocks) {
+            (None, Some(_)) => {
+                return Err(Error::WrongEngine("block tables need a cache built on a pool"));
+            }
+            (Some(_), None) => {
+                return Err(Error::WrongEngine(
+                    "a cache built on a pool works through block tables",
+                ));
+            }
+            (pool, blocks) => pool.zip(blocks),
+        };
+        let engine = EngineSide { layout: &self.layout, place, pool };
+        engine.check_layout()?;
+        Ok(engine)
+    }
+
+    /// The root and the shard of each plane of the pool, if there is one, and of these requests.
+    pub(crate) fn roots<'a>(
+        &'a self,
+        requests: impl Iterator<Item = EngineSide<'a>>,
+    ) -> impl Iterator<Item = (&'a KeepAlive, usize)> {
+        let pool = self.pool().map(|pool| &pool.planes);
+        let bound = pool
+            .into_iter()
+            .chain(requests.filter_map(|request| Some(&request.place.state?.planes)));
+        let planes = bound.flat_map(|bound| bound.iter().zip(self.layout.planes()));
+        planes.filter_map(|(bound, plane)| Some((&bound.as_ref()?.root, plane.shard)))
+    }
+
+    /// The shape of a checkpoint, or with none, of a page.
+    pub(crate) fn shape<'a>(&'a self, checkpoint: Option<&'a Checkpoint>) -> &'a Shape {
+        checkpoint.map_or(self.layout.page(), |checkpoint| &checkpoint.shape)
+    }
+
+    /// That shape's segments, or only those of one `layer`.
+    pub(crate) fn segments<'a>(
+        &'a self,
+        checkpoint: Option<&'a Checkpoint>,
+        layer: Option<usize>,
+    ) -> impl Iterator<Item = &'a Segment> {
+        let segments = self.shape(checkpoint).segments.iter();
+        segments.filter(move |segment| {
+            layer.is_none_or(|layer| self.layout.planes()[segment.plane].layer == layer)
+        })
+    }
+
+    /// The shard, address and size of each plane's part of one of the pool's blocks.
+    pub(crate) fn block_parts(&self, block: u32) -> impl Iterator<Item = (usize, u64, u64)> {
+        (0..self.layout.devices().len()).flat_map(move |shard| {
+            let spans = self
+                .pool()
+                .into_iter()
+                .flat_map(move |pool| pool.spans(&self.layout, shard, block));
+            spans.map(move |(address, bytes)| (shard, address, bytes))
+        })
+    }
+
+    pub(crate) fn locate_entry(&self, entry: &Entry) -> Located {
+        self.locate(entry.tier, &entry.frames, self.shape(entry.checkpoint.as_deref()))
+    }
+
+    pub(crate) fn locate(&self, tier: Tier, frames: &Frames, shape: &Shape) -> Located {
         let mut located = Located::default();
-        if level == Level::Host {
+        if tier == Tier::Host {
             let (base, frame) =
                 (self.host.as_ref().map_or(0, Blank::address), self.grid.host_frame);
             let runs = frames
@@ -93,7 +145,7 @@ impl Memory {
                 }
                 DeviceMemory::Pool(pool) => {
                     located.extend(
-                        frames.iter().flat_map(|block| pool.spans(layout, shard, block)),
+                        frames.iter().flat_map(|block| pool.spans(&self.layout, shard, block)),
                         skip,
                         bytes,
                         shard,
@@ -102,90 +154,5 @@ impl Memory {
             }
         }
         located
-    }
-}
-
-impl Located {
-    /// All of an entry, at one host address.
-    pub(crate) fn contiguous(bytes: Range<u64>, address: u64) -> Self {
-        Self(
-            [Stretch { offset: bytes.start, address, bytes: bytes.end - bytes.start, shard: 0 }]
-                .into(),
-        )
-    }
-
-    /// Lays `bytes` over `spans` of memory, each an address and a size, less their first `skip`.
-    fn extend(
-        &mut self,
-        spans: impl Iterator<Item = (u64, u64)>,
-        mut skip: u64,
-        mut bytes: Range<u64>,
-        shard: usize,
-    ) {
-        for (address, size) in spans {
-            if bytes.is_empty() {
-                return;
-            }
-            let skipped = skip.min(size);
-            let taken = (size - skipped).min(bytes.end - bytes.start);
-            if taken > 0 {
-                self.0.push(Stretch {
-                    offset: bytes.start,
-                    address: address + skipped,
-                    bytes: taken,
-                    shard,
-                });
-            }
-            (skip, bytes.start) = (skip - skipped, bytes.start + taken);
-        }
-        assert!(bytes.is_empty(), "an entry's frames hold all its bytes");
-    }
-
-    /// The address of the byte at `offset`, and how many contiguous bytes start there.
-    #[inline]
-    pub(crate) fn at(&self, offset: u64) -> (u64, u64) {
-        let stretch = match &*self.0 {
-            [only] => only,
-            all => &all[all.partition_point(|stretch| stretch.offset <= offset) - 1],
-        };
-        (stretch.address + (offset - stretch.offset), stretch.bytes - (offset - stretch.offset))
-    }
-
-    /// The parts of the stretches that lie within `bytes`.
-    pub(crate) fn within(&self, bytes: Range<u64>) -> impl Iterator<Item = Stretch> {
-        let first = self.0.partition_point(|stretch| stretch.offset + stretch.bytes <= bytes.start);
-        self.0[first..].iter().take_while(move |stretch| stretch.offset < bytes.end).map(
-            move |stretch| {
-                let (start, end) = (
-                    stretch.offset.max(bytes.start),
-                    (stretch.offset + stretch.bytes).min(bytes.end),
-                );
-                Stretch {
-                    offset: start,
-                    address: stretch.address + (start - stretch.offset),
-                    bytes: end - start,
-                    ..*stretch
-                }
-            },
-        )
-    }
-
-    /// The memory of a host copy.
-    ///
-    /// # Safety
-    ///
-    /// Nothing else may touch it, and it must stay allocated, while the slices are in use.
-    pub(crate) unsafe fn slices<'a>(&self) -> Vec<&'a mut [u8]> {
-        // SAFETY: host frames are mapped memory, and the caller vouches for the rest.
-        self.0
-            .iter()
-            .map(|stretch| unsafe {
-                std::slice::from_raw_parts_mut(stretch.address as *mut u8, stretch.bytes as usize)
-            })
-            .collect()
-    }
-
-    pub(crate) fn stretches(&self) -> &[Stretch] {
-        &self.0
     }
 }

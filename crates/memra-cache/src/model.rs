@@ -1,5 +1,16 @@
-//! Describing state: layouts, checkpoints and scopes.
+//! Describes state: a model's layout, its checkpoints, whose state it is, and which of it a prompt
+//! can use. Nothing here knows where state is kept.
 
-pub(crate) mod checkpoint;
-pub(crate) mod layout;
-pub(crate) mod scope;
+mod checkpoint;
+mod hit;
+mod key;
+mod layout;
+mod scope;
+
+pub use checkpoint::{Checkpoint, Metadata, Value};
+pub(crate) use hit::{Choice, HitRules};
+pub(crate) use key::{Key, OwnedKey, Prompt, Role};
+pub use layout::{Attention, Layout, Plane};
+pub(crate) use layout::{Kind, Segment, Shape};
+pub(crate) use scope::{CacheId, Generation, Owner, scope_name};
+pub use scope::{Model, Scope};

@@ -4,10 +4,12 @@ use std::time::Duration;
 
 use memra_pinned::Checksum;
 
-use crate::index::node_map::{NodeId, NodeMap};
-use crate::index::policy::{Occasion, Optimal, Policy};
-use crate::index::{Admitted, Cost, Index, Offer, Prompt, TierPlan};
+use crate::index::{
+    Admission, ByTier, Cost, Index, IndexPlan, NodeId, NodeMap, Occasion, Offer, Optimal, Policy,
+    TierPlan,
+};
 use crate::memory::Grid;
+use crate::model::{HitRules, Prompt};
 use crate::{Error, Eviction, Layout, Model, Result, Scope};
 
 /// Tells how many tokens a tier of some size would hit, for deciding how much memory to buy.
@@ -25,7 +27,7 @@ use crate::{Error, Eviction, Layout, Model, Result, Scope};
 /// ```
 #[derive(Debug)]
 pub struct Planner {
-    book: Index,
+    index: Index,
     page_tokens: usize,
     /// The last request's.
     scope: Scope,
@@ -47,7 +49,7 @@ impl Planner {
         let mut unbounded = Self::new(usize::MAX, page_tokens, Eviction::Lru)?;
         let path = |(tenant, tokens): (&str, T)| {
             let (_, last) = unbounded.serve(tenant, tokens.as_ref(), 0);
-            last.map(|last| unbounded.book.tree.path(last)).unwrap_or_default()
+            last.map(|last| unbounded.index.path(last)).unwrap_or_default()
         };
         let paths: Vec<_> = requests.into_iter().map(path).collect();
         let mut next_use = NodeMap::<u32>::default();
@@ -68,9 +70,15 @@ impl Planner {
         }
         let tier =
             TierPlan { frames: Grid::frames_in(pages as u64, 1), budget: pages as u64, policy };
-        let book = Index::single_tier(page_tokens, Cost { frames: [1; 2], bytes: 1 }, tier, 1.0);
+        let page_cost = Cost { frames: ByTier([1; 2]), bytes: 1 };
+        let plan = IndexPlan {
+            key_len: page_tokens,
+            page_cost,
+            pages_need_checkpoint: false,
+            default_share: 1.0,
+        };
         Ok(Self {
-            book,
+            index: Index::single_tier(plan, tier),
             page_tokens,
             scope: Scope::first(Model::new(""), [0; 32], Default::default()),
         })
@@ -84,7 +92,7 @@ impl Planner {
         reply_tokens: usize,
         now: Duration,
     ) -> usize {
-        self.book.now = self.book.now.max(now);
+        self.index.set_time(now);
         self.serve(tenant, prompt, reply_tokens).0 * self.page_tokens
     }
 
@@ -98,22 +106,28 @@ impl Planner {
         if self.scope.owner.tenant != tenant {
             self.scope = self.scope.tenant(tenant);
         }
-        let (book, prompt) = (
-            &mut self.book,
-            Prompt { scope: &self.scope, tokens, page_tokens: self.page_tokens, lookahead: 0 },
-        );
-        let found = book.find(&prompt);
-        if let Some(last) = found.last {
-            book.pin(last);
-            book.visit(Occasion::Lookup, last, None);
-        }
-        let offer =
-            Offer { prompt, checkpoint: None, all_or_nothing: false, blocks: None, reply_tokens };
-        let Admitted { last, fresh } =
-            book.admit(&offer).expect("the planner's model is never reloaded");
-        fresh.into_iter().for_each(|id| _ = book.publish(id, Checksum::default()));
-        let cached = Some(last).filter(|&last| book.tree[last].depth > 0);
-        found.last.into_iter().chain([last]).for_each(|id| book.unpin(id));
+        let rules = HitRules {
+            page_tokens: self.page_tokens,
+            lookahead: 0,
+            alignment: 1,
+            needs_checkpoint: false,
+            paged: false,
+        };
+        let (index, prompt) = (&mut self.index, Prompt { scope: &self.scope, tokens, rules });
+        let found = index.find(&prompt);
+        let root =
+            index.pin_root(&prompt.scope.owner).expect("the planner's model is never reloaded");
+        let known = found.last.unwrap_or(root);
+        index.move_pin(root, known);
+        found.last.into_iter().for_each(|last| index.visit(Occasion::Lookup, last, None));
+
+        let mut admission = Admission::after(known);
+        index.admit(&Offer { prompt, checkpoint: None, blocks: None }, &mut admission, usize::MAX);
+        let Admission { last, fresh, .. } = admission;
+        fresh.iter().for_each(|entry| _ = index.publish(entry.node, Checksum::default()));
+        index.visit(Occasion::Store { reply_tokens }, last, None);
+        let cached = Some(last).filter(|&last| index.depth(last) > 0);
+        index.unpin(last);
         (found.pages, cached)
     }
 }

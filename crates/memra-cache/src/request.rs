@@ -1,9 +1,27 @@
-//! A request's life.
+//! A request's life: its lookup, its load, its restore, its block table and its stores.
 
-pub(crate) mod audit;
-pub(crate) mod lease;
-pub(crate) mod paged;
-pub(crate) mod probe;
-pub(crate) mod restore;
-pub(crate) mod runtime;
-pub(crate) mod store;
+mod audit;
+mod cursor;
+mod guard;
+mod lease;
+mod prefetch;
+mod prefills;
+mod probe;
+mod restore;
+mod runtime;
+mod store;
+mod table;
+mod verdict;
+
+pub use audit::AuditDigest;
+pub use lease::Lease;
+pub use prefetch::Prefetch;
+pub use probe::Probe;
+pub use restore::{Layers, RestoreBatch};
+pub(crate) use runtime::Runtime;
+pub use store::Stored;
+pub use table::BlockTable;
+pub use verdict::Restored;
+
+/// Cache work in flight. Poll it, wait for it, `.await` it or drop it: the work goes on.
+pub type Ticket<T> = memra_pinned::wait::Ticket<T, crate::error::Error>;

@@ -3,32 +3,9 @@
 mod prometheus;
 
 use std::collections::BTreeMap;
-use std::fmt;
 
-/// A place where the cache keeps state, nearest first.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
-#[non_exhaustive]
-pub enum Tier {
-    /// The devices' own memory.
-    Device,
-    /// Pinned host memory.
-    Host,
-    /// A folder on a local disk.
-    Disk,
-    /// A store shared with other machines.
-    Remote,
-}
-
-impl Tier {
-    /// Every tier, nearest first.
-    pub const ALL: &[Self] = &[Self::Device, Self::Host, Self::Disk, Self::Remote];
-}
-
-impl fmt::Display for Tier {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(["device", "host", "disk", "remote"][*self as usize])
-    }
-}
+use crate::tiering::Tiers;
+use crate::{Refusals, Tier, TierStats};
 
 /// A snapshot of a cache's counters and contents.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -50,48 +27,20 @@ pub struct Stats {
     pub promotions: u64,
     /// Entries copied from the device to the host.
     pub demotions: u64,
+    /// How many of those copies were [made ahead of need](crate::Builder::write_ahead).
+    pub written_ahead: u64,
+    /// Stores that left no checkpoint, where a hit needs one. The usual cause is a position that is
+    /// not aligned: see [`Lease::plan_checkpoints`](crate::Lease::plan_checkpoints).
+    pub stores_without_checkpoint: u64,
     /// Entries that failed their check and were dropped.
     pub checksum_failures: u64,
     /// Stores and growths that were refused, wholly or in part.
     pub refusals: Refusals,
     /// For each tenant that has anything cached, the bytes charged to it in each tier.
     pub tenants: BTreeMap<String, BTreeMap<Tier, u64>>,
-}
-
-/// One tier's part of [`Stats`]. An entry is a page or a checkpoint.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct TierStats {
-    /// Restores that took tokens from this tier.
-    pub hits: u64,
-    /// The tokens that they took, and that verified.
-    pub hit_tokens: u64,
-    /// Entries evicted to make room.
-    pub evictions: u64,
-    /// Reads and writes that failed or ran out of time.
-    pub errors: u64,
-    /// Entries held now.
-    pub entries: u64,
-    /// The tier's size, over all devices.
-    pub capacity_bytes: u64,
-    /// How much of it is taken.
-    pub used_bytes: u64,
-    /// How much of that cannot be evicted, because of leases and work in flight.
-    pub leased_bytes: u64,
-}
-
-/// Refusals by cause.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct Refusals {
-    /// No tier could make the room.
-    pub full: u64,
-    /// The tenant's share could not.
-    pub quota: u64,
-    /// The model had been reloaded.
-    pub stale: u64,
-    /// The state came from a restore that failed its check.
-    pub unverified: u64,
+    /// For each tenant that has any, the blocks of a pool that its block tables and leases keep from
+    /// being evicted. A block that several share counts once.
+    pub running_blocks: BTreeMap<String, u64>,
 }
 
 impl Stats {
@@ -100,12 +49,51 @@ impl Stats {
         [&self.device, &self.host, &self.disk, &self.remote][tier as usize]
     }
 
-    pub(crate) fn tier_mut(&mut self, tier: Tier) -> &mut TierStats {
-        match tier {
-            Tier::Device => &mut self.device,
-            Tier::Host => &mut self.host,
-            Tier::Disk => &mut self.disk,
-            Tier::Remote => &mut self.remote,
+    pub(crate) fn of(tiers: &Tiers) -> Self {
+        let (mut index, mut usage) = (tiers.lock_last(), Vec::new());
+        let mut counters = index.counters(tiers.memory.grid.frame_bytes());
+        index.in_steps(|index, numbers| index.usage(numbers, &mut usage));
+        drop(index);
+
+        let (mut tenants, mut running_blocks) =
+            (BTreeMap::<_, BTreeMap<_, _>>::new(), BTreeMap::new());
+        let mut charge = |tenant: &str, tier, bytes| {
+            if bytes > 0 {
+                tenants.entry(tenant.to_owned()).or_default().insert(tier, bytes);
+            }
+        };
+        for usage in usage {
+            Tier::MEMORY
+                .into_iter()
+                .for_each(|tier| charge(&usage.tenant, tier, usage.bytes[tier]));
+            if usage.busy_frames > 0 && tiers.memory.pool().is_some() {
+                running_blocks.insert(usage.tenant.to_string(), usage.busy_frames);
+            }
+        }
+        for (tier, (held, usage)) in
+            tiers.backends.iter().filter_map(|backend| Some((backend.tier(), backend.contents()?)))
+        {
+            let TierStats { hits, hit_tokens, errors, .. } = counters.tiers[tier];
+            counters.tiers[tier] =
+                TierStats { hits, hit_tokens, errors: errors + held.errors, ..held };
+            usage.iter().for_each(|usage| charge(&usage.tenant, tier, usage.bytes[Tier::Host]));
+        }
+        let [device, host, disk, remote] = counters.tiers.0;
+        Self {
+            lookups: counters.lookups,
+            prompt_tokens: counters.prompt_tokens,
+            device,
+            host,
+            disk,
+            remote,
+            promotions: counters.promotions,
+            demotions: counters.demotions,
+            written_ahead: counters.written_ahead,
+            stores_without_checkpoint: counters.stores_without_checkpoint,
+            checksum_failures: counters.checksum_failures,
+            refusals: counters.refusals,
+            tenants,
+            running_blocks,
         }
     }
 }

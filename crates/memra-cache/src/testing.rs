@@ -2,19 +2,17 @@
 
 use memra_pinned::PinnedBuf;
 
-use crate::index::Level;
-use crate::index::hit::entries_to;
 use crate::memory::Located;
-use crate::{Cache, Lease, Result};
+use crate::{Cache, Lease, Result, Tier};
 
 impl Cache {
-    /// Recounts the cache's books, and returns how many blocks running requests have to themselves.
+    /// Recounts the cache's index, and returns how many blocks running requests have to themselves.
     ///
     /// # Panics
     ///
     /// If an invariant is broken.
     pub fn check_books(&self) -> u64 {
-        self.shared.book.lock().check()
+        self.tiers().lock().check()
     }
 }
 
@@ -22,32 +20,25 @@ impl Lease {
     /// Flips one bit of `plane` in the nearest copy of the hit's entry number `entry`, as failing
     /// memory would. Pages come first, then the checkpoint. Returns whether the entry has such bytes.
     pub fn flip_bit(&self, entry: usize, plane: usize) -> Result<bool> {
-        let shared = &self.shared;
-        let entries = self
-            .hold
-            .as_ref()
-            .map(|hold| entries_to(&shared.book.lock(), hold.node))
-            .unwrap_or_default();
+        let (tiers, entries) = self.entries();
         let Some(entry) = entries.get(entry) else { return Ok(false) };
-        let mut segments = shared.shape(entry.checkpoint.as_deref()).segments.iter();
+        let mut segments = tiers.memory.segments(entry.checkpoint.as_deref(), None);
         let Some(segment) = segments.find(|segment| segment.plane == plane && segment.bytes() > 0)
         else {
             return Ok(false);
         };
-        shared.finish_moves(entry.moved_in)?;
-        let (located, offset) = (shared.locate(entry), segment.offset + segment.bytes() / 2);
-        if entry.level == Level::Host {
+        tiers.finish_moves(&entry.after)?;
+        let (located, offset) =
+            (tiers.memory.locate_entry(entry), segment.offset + segment.bytes() / 2);
+        if entry.tier == Tier::Host {
             // SAFETY: the byte is in a pinned frame, and the test has nothing in flight.
             unsafe { *(located.at(offset).0 as *mut u8) ^= 4 };
             return Ok(true);
         }
-        let mut byte = PinnedBuf::zeroed(&shared.layout.devices()[0], 1)?;
-        for to in [Level::Host, Level::Device] {
+        let mut byte = PinnedBuf::zeroed(&tiers.memory.layout.devices()[0], 1)?;
+        for to in [Tier::Host, Tier::Device] {
             let host = Located::contiguous(offset..offset + 1, byte.as_mut_ptr() as u64);
-            let list = |launch: &mut crate::transfer::launch::Launch<'_>| {
-                launch.across(0, &located, &host, offset..offset + 1, to)
-            };
-            shared.launch(&shared.mover.streams, 1, &[], std::iter::empty(), list)?.checksums()?;
+            tiers.copy_now(&located, &host, offset..offset + 1, to)?;
             byte[0] ^= 4;
         }
         Ok(true)

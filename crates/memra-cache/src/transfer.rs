@@ -1,4 +1,13 @@
-//! Moving and checking bytes.
+//! Moves bytes between the engine, the device tier and the host, and sums them on the way.
+//! Nothing here knows whose bytes they are, or why they move.
 
-pub(crate) mod job;
-pub(crate) mod launch;
+mod devices;
+mod entries;
+mod grid;
+mod job;
+mod launch;
+
+pub(crate) use devices::{Devices, Flight, wait_for};
+pub(crate) use entries::{Route, Way};
+pub(crate) use job::{Job, Jobs};
+pub(crate) use launch::Launch;

@@ -7,7 +7,8 @@ mod store;
 mod write;
 
 use std::hash::{BuildHasher, RandomState};
-use std::time::{Instant, SystemTime};
+use std::sync::Arc;
+use std::time::{Duration, Instant, SystemTime};
 
 use sha2::{Digest, Sha256};
 
@@ -15,7 +16,11 @@ use sha2::{Digest, Sha256};
 pub use self::redis::RedisStore;
 pub use store::{RemoteError, RemoteStore};
 
+use super::{Backend, Chain, Match, Query, Source, Written};
+use crate::error::Result;
 use crate::format::{FORMAT, Name, hex};
+use crate::index::Tier;
+use crate::model::Layout;
 
 /// Payloads are split into values of this size, which is under the least that Redis can be limited to.
 const VALUE_BYTES: u64 = 512 << 10;
@@ -25,7 +30,20 @@ const MOST_KEYS: usize = 1024;
 /// How many lengths of tail are listed for the checkpoints after one page.
 const MOST_TAILS: usize = 256;
 
-pub(crate) struct Remote(pub(crate) Box<dyn RemoteStore>);
+/// A prompt that goes on growing has the life of its earlier values renewed this often.
+const RENEW_AFTER: Duration = Duration::from_secs(30);
+/// The size of an epoch, and of the era that it starts with once the store has been cleared.
+const EPOCH_BYTES: usize = 16;
+const ERA_BYTES: usize = 8;
+
+pub(crate) struct Remote {
+    pub(crate) store: Box<dyn RemoteStore>,
+    pub(crate) layout: Layout,
+    /// Whether pages are a pool's blocks, in the engine's own order.
+    pub(crate) opaque: bool,
+    /// How long each round trip of a write may take.
+    pub(crate) timeout: Duration,
+}
 
 /// A tenant's keys. They start with a random epoch, which a purge replaces.
 #[derive(Clone)]
@@ -46,33 +64,78 @@ impl Keys {
     }
 }
 
+impl Backend for Remote {
+    fn tier(&self) -> Tier {
+        Tier::Remote
+    }
+
+    fn is_local(&self) -> bool {
+        false
+    }
+
+    fn find(self: Arc<Self>, query: &Query<'_>) -> Result<Option<Match>> {
+        self.search(query)
+    }
+
+    fn write(&self, chain: &Chain, source: &dyn Source) -> Result<Written> {
+        self.write_chain(chain, source)
+    }
+
+    fn purge(&self, tenant: Option<&str>, deadline: Instant) -> Result<()> {
+        let Some(tenant) = tenant else {
+            return Ok(self.store.put(&[(&era_key(), &random()[..ERA_BYTES])], deadline)?);
+        };
+        let era = self.get(&[era_key()], deadline)?.pop().flatten();
+        Ok(self.new_epoch(tenant, &era_of(era), deadline).map(drop)?)
+    }
+
+    fn renew_after(&self) -> Duration {
+        RENEW_AFTER
+    }
+}
+
 impl Remote {
     fn keys(&self, tenant: &str, deadline: Instant) -> Result<Keys, RemoteError> {
-        let epoch = match self.get(&[epoch_key(tenant)], deadline)?.pop().flatten() {
-            Some(epoch) if epoch.len() == 16 => epoch,
+        let mut values = self.get(&[era_key(), epoch_key(tenant)], deadline)?;
+        let (epoch, era) = (values.pop().flatten(), era_of(values.pop().flatten()));
+        let epoch = match epoch {
+            Some(epoch) if epoch.len() == EPOCH_BYTES && epoch.starts_with(&era) => epoch,
             // Whatever was under a lost epoch may have been purged, so it is given up.
-            _ => self.new_epoch(tenant, deadline)?,
+            _ => self.new_epoch(tenant, &era, deadline)?,
         };
         Ok(Keys(format!("memra:{FORMAT}:{}", hex(&epoch))))
     }
 
-    fn new_epoch(&self, tenant: &str, deadline: Instant) -> Result<Vec<u8>, RemoteError> {
-        let epoch =
-            [(); 2].map(|()| RandomState::new().hash_one(SystemTime::now()).to_le_bytes()).concat();
-        self.0.put(&[(&epoch_key(tenant), &epoch)], deadline).map(|()| epoch)
-    }
-
-    pub(crate) fn purge(&self, tenant: &str, deadline: Instant) -> Result<(), RemoteError> {
-        self.new_epoch(tenant, deadline).map(drop)
+    fn new_epoch(
+        &self,
+        tenant: &str,
+        era: &[u8],
+        deadline: Instant,
+    ) -> Result<Vec<u8>, RemoteError> {
+        let epoch = [era, &random()[era.len()..]].concat();
+        self.store.put(&[(&epoch_key(tenant), &epoch)], deadline).map(|()| epoch)
     }
 
     fn get(&self, keys: &[String], deadline: Instant) -> Result<Vec<Option<Vec<u8>>>, RemoteError> {
-        in_batches(keys, deadline, |keys| self.0.get(keys, deadline))
+        in_batches(keys, deadline, |keys| self.store.get(keys, deadline))
     }
 
     fn touch(&self, keys: &[String], deadline: Instant) -> Result<Vec<bool>, RemoteError> {
-        in_batches(keys, deadline, |keys| self.0.touch(keys, deadline))
+        in_batches(keys, deadline, |keys| self.store.touch(keys, deadline))
     }
+}
+
+fn random() -> Vec<u8> {
+    [(); 2].map(|()| RandomState::new().hash_one(SystemTime::now()).to_le_bytes()).concat()
+}
+
+/// Clearing the store sets this key. An epoch that does not start with its value is from before.
+fn era_key() -> String {
+    format!("memra:{FORMAT}:era")
+}
+
+fn era_of(value: Option<Vec<u8>>) -> Vec<u8> {
+    value.filter(|era| era.len() == ERA_BYTES).unwrap_or_default()
 }
 
 fn epoch_key(tenant: &str) -> String {

@@ -7,7 +7,7 @@ use memra_pinned::Checksum;
 use sha2::{Digest, Sha256};
 
 use super::{CheckpointHeader, FORMAT, Flaw, Header, Origin, token_bytes};
-use crate::{Metadata, Model, Value};
+use crate::model::{Metadata, Model, Value};
 
 const MAGIC: &[u8; 8] = b"MEMRAREC";
 /// The magic, the format, the header's size, and a check on those three.

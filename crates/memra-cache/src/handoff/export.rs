@@ -2,24 +2,24 @@ use std::collections::{HashMap, VecDeque};
 use std::io::Write;
 use std::sync::Arc;
 
-use crate::format::{Header, Name, end_of_stream};
-use crate::index::NodeRef;
-use crate::request::runtime::Runtime;
-use crate::tiering::lower::{Chain, warm_leaves};
-use crate::tiering::read::Reader;
+use crate::backend::Link;
+use crate::format::{Name, Origin, end_of_stream};
+use crate::index::{Ancestry, NodeRef};
+use crate::tiering::Reader;
 use crate::{Cache, Error, Result};
 
 /// An export under way. It holds nothing between steps, so the cache goes on serving.
 #[derive(Debug)]
 #[must_use = "nothing is written until it is stepped or finished"]
 pub struct Export<W> {
-    shared: Arc<Runtime>,
+    cache: Cache,
     output: W,
     room: u64,
     /// Prompts still to go, the hottest first, and the records of the one under way.
     leaves: std::vec::IntoIter<NodeRef>,
-    records: VecDeque<((NodeRef, Header), Name)>,
-    sent: HashMap<NodeRef, Name>,
+    records: VecDeque<(NodeRef, Link)>,
+    /// The name and the scope of each entry that has been written.
+    sent: HashMap<NodeRef, (Name, Arc<Origin>)>,
     reader: Reader,
     exported: Exported,
 }
@@ -54,12 +54,12 @@ impl Cache {
     /// # Ok::<(), memra_cache::Error>(())
     /// ```
     pub fn export<W: Write>(&self, output: W, max_bytes: u64) -> Export<W> {
-        self.shared.reap();
+        self.runtime.reap();
         Export {
-            shared: self.shared.clone(),
+            cache: self.clone(),
             output,
             room: max_bytes.saturating_sub(end_of_stream().len() as u64),
-            leaves: warm_leaves(&self.shared.book.lock()).into_iter(),
+            leaves: self.tiers().warm_leaves().into_iter(),
             records: VecDeque::new(),
             sent: HashMap::new(),
             reader: Reader::default(),
@@ -73,29 +73,11 @@ impl<W: Write> Export<W> {
     pub fn step(&mut self) -> Result<bool> {
         while self.records.is_empty() {
             let Some(leaf) = self.leaves.next() else { return Ok(false) };
-            let Some((mut chain, known)) =
-                Chain::below(&self.shared, leaf, |node| self.sent.contains_key(node))
-            else {
-                continue;
-            };
-            if chain.owner.generation.model.fingerprint.is_empty() {
-                self.exported.unfingerprinted += 1;
-                continue;
-            }
-            let names =
-                chain.name_from(0, known.map_or(chain.owner.name, |known| self.sent[&known]));
-            let bytes = || {
-                chain
-                    .links
-                    .iter()
-                    .map(|(_, header)| header.encode(1).len() as u64 + header.payload_bytes)
-                    .sum::<u64>()
-            };
-            if !self.shared.layout.needs_checkpoint() || bytes() <= self.room {
-                self.records = chain.links.into_iter().zip(names).collect();
-            }
+            self.records = self.records_to(leaf).unwrap_or_default();
         }
-        let Some(((node, header), name)) = self.records.pop_front() else { return Ok(false) };
+        let Some((node, Link { name, header, .. })) = self.records.pop_front() else {
+            return Ok(false);
+        };
         let mut encoded = header.encode(1);
         let bytes = encoded.len() as u64 + header.payload_bytes;
         // The header goes with the first bytes, so that nothing is written of an entry that has gone.
@@ -105,10 +87,11 @@ impl<W: Write> Export<W> {
                 .and_then(|()| self.output.write_all(payload))
                 .map_err(Error::io("write the export"))
         };
-        let sound = bytes <= self.room && self.reader.read_node(&self.shared, node, &mut write)?;
+        let sound =
+            bytes <= self.room && self.reader.read_node(self.cache.tiers(), node, &mut write)?;
         if sound {
             write(&[])?;
-            self.sent.insert(node, name);
+            self.sent.insert(node, (name, header.origin));
             self.exported.entries += 1;
         } else {
             self.records.clear();
@@ -117,6 +100,30 @@ impl<W: Write> Export<W> {
             (self.room, self.exported.bytes) = (self.room - bytes, self.exported.bytes + bytes);
         }
         Ok(true)
+    }
+
+    /// The records of a prompt that have not been written, unless it is to be left out.
+    fn records_to(&mut self, leaf: NodeRef) -> Option<VecDeque<(NodeRef, Link)>> {
+        let tiers = self.cache.tiers();
+        let index = tiers.lock_last();
+        let Ancestry { start, entries } =
+            index.ancestry(index.resolve(leaf)?, |node| self.sent.contains_key(&node));
+        drop(index);
+        let (parent, origin) = start.map_or_else(
+            |owner| (owner.name, Origin::of(&owner)),
+            |known| self.sent[&known].clone(),
+        );
+        if origin.model.fingerprint.is_empty() {
+            self.exported.unfingerprinted += 1;
+            return None;
+        }
+        let links = tiers.links(&origin, parent, &entries);
+        let size =
+            |Link { header, .. }: &Link| header.encode(1).len() as u64 + header.payload_bytes;
+        // Where a hit needs its checkpoint, part of a prompt is of no use.
+        let fits = !self.cache.layout().needs_checkpoint()
+            || links.iter().map(size).sum::<u64>() <= self.room;
+        fits.then(|| entries.into_iter().zip(links).collect())
     }
 
     /// Writes the rest and the closing record, and flushes.

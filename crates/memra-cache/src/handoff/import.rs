@@ -5,16 +5,17 @@ use std::sync::Arc;
 use memra_pinned::Checksum;
 
 use crate::format::{Flaw, Header, Name, PREFIX_BYTES, header_size};
-use crate::index::node_map::NodeId;
-use crate::index::{Index, Level, NodeRef};
-use crate::request::runtime::{Entry, Pin, Runtime};
-use crate::{Cache, Checkpoint, Result, Scope};
+use crate::index::{Entry, Index, NodeId, NodeRef, Occasion};
+use crate::tiering::Pin;
+use crate::{Cache, Checkpoint, Result, Scope, Tier};
+
+const STORED: Occasion = Occasion::Store { reply_tokens: 0 };
 
 /// An import under way. Dropping it keeps what has been admitted.
 #[derive(Debug)]
 #[must_use = "nothing is read until it is stepped or finished"]
 pub struct Import<R> {
-    shared: Arc<Runtime>,
+    cache: Cache,
     input: BufReader<R>,
     ended: bool,
     /// Whether the bytes being passed over have been counted as a damaged record.
@@ -64,14 +65,14 @@ impl Cache {
     /// Like a disk, the stream is trusted: checks catch faults, not forgery.
     pub fn import<R: Read>(&self, input: R) -> Import<R> {
         Import {
-            shared: self.shared.clone(),
+            cache: self.clone(),
             input: BufReader::new(input),
             ended: false,
             in_damage: false,
             known: HashMap::new(),
             last: None,
             prompts: Vec::new(),
-            frames: self.shared.book.lock().frame_counts(Level::Host).0,
+            frames: self.tiers().lock().capacity(Tier::Host),
             imported: Imported::default(),
         }
     }
@@ -80,7 +81,7 @@ impl Cache {
 impl<R: Read> Import<R> {
     /// Reads one record, and returns whether there may be more. A newer format is an error.
     pub fn step(&mut self) -> Result<bool> {
-        self.shared.check_alive()?;
+        self.cache.tiers().devices.check_alive()?;
         if !self.ended {
             match self.read_record() {
                 Ok(more) => self.ended = !more,
@@ -98,10 +99,10 @@ impl<R: Read> Import<R> {
         self.end_prompt();
         // The hottest came first, and should be the last to go.
         for &last in self.prompts.iter().rev() {
-            let mut book = self.shared.book();
-            book.tree.resolve(last).into_iter().for_each(|id| book.touch_end(id));
+            let mut index = self.cache.tiers().lock_last();
+            index.resolve(last).into_iter().for_each(|id| index.touch_end(STORED, id));
         }
-        self.prompts.iter().for_each(|&last| self.shared.spill(last));
+        self.prompts.iter().for_each(|&last| self.cache.runtime.spillers.spill([last]));
         Ok(self.imported)
     }
 
@@ -126,17 +127,17 @@ impl<R: Read> Import<R> {
                 return Ok(true);
             }
         };
-        let (entry, hold, last_batch) = entry;
-        let filled = self.fill(&entry, last_batch, header.checksum);
-        let mut book = self.shared.book();
-        if filled.is_ok() && book.publish(hold.node, header.checksum) {
+        let (entry, pin) = entry;
+        let filled = self.fill(&entry, header.checksum);
+        let mut index = self.cache.tiers().lock_last();
+        if filled.is_ok() && index.publish(entry.node, header.checksum) {
             self.imported.entries += 1;
             self.known.insert(header.name(), entry.node);
-            drop(book);
-            self.last = Some(hold);
+            drop(index);
+            self.last = Some(pin);
         } else {
-            book.discard(hold.node);
-            drop(book);
+            index.discard(pin.node());
+            drop(index);
         }
         filled.map(|()| true)
     }
@@ -156,76 +157,74 @@ impl<R: Read> Import<R> {
         Ok(prefix)
     }
 
-    /// Gives a record its frames, and returns the moves that must run before they are written.
-    fn admit(&mut self, header: &Header) -> Result<(Entry, Pin, u64), Skip> {
-        let (shared, origin) = (self.shared.clone(), &header.origin);
-        if origin.layout != shared.layout_digest {
+    /// Gives a record its frames.
+    fn admit(&mut self, header: &Header) -> Result<(Entry, Pin), Skip> {
+        let (cache, origin) = (self.cache.clone(), &header.origin);
+        if origin.layout != cache.layout_digest {
             return Err(Skip::OtherLayout);
         }
-        let generation = shared.models.lock().get(&origin.model.name).cloned();
+        let generation = cache.models.lock().get(&origin.model.name).cloned();
         let generation = generation
             .filter(|loaded| loaded.model == origin.model && !origin.model.fingerprint.is_empty());
         let owner =
             Scope::owner_in(generation.ok_or(Skip::OtherModel)?, &origin.tenant, &origin.namespace);
         let checkpoint = header
-            .fit(&shared.layout, shared.memory.pool().is_some())
+            .fit(cache.layout(), cache.tiers().memory.pool().is_some())
             .map_err(|_| Skip::Damaged)?;
         let parent = self.known.get(&header.parent).copied();
-        if parent != self.last.as_ref().map(|last| shared.book.lock().tree.reference(last.node)) {
+        if parent != self.last.as_ref().map(|last| cache.tiers().lock_last().reference(last.node()))
+        {
             self.end_prompt();
         }
         let name = header.name();
-        let mut book = shared.book();
+        let mut index = cache.tiers().lock_last();
         let parent = match parent {
             _ if header.parent == owner.name => {
-                book.pin_root(&owner).map_err(|_| Skip::OtherModel)?
+                index.pin_root(&owner).map_err(|_| Skip::OtherModel)?
             }
             parent => parent
-                .and_then(|parent| book.tree.resolve(parent))
-                .inspect(|&parent| book.pin(parent))
+                .and_then(|parent| index.resolve(parent))
+                .inspect(|&parent| index.pin(parent))
                 .ok_or(Skip::Orphaned)?,
         };
         let id = self
-            .append(&mut book, parent, header, name, checkpoint)
-            .inspect_err(|_| book.unpin(parent))?;
-        Ok((Entry::nearest(&book, id), shared.hold(id), book.seal()))
+            .append(&mut index, parent, header, name, checkpoint)
+            .inspect_err(|_| index.unpin(parent))?;
+        Ok((index.entry(id), cache.tiers().own_pin(id)))
     }
 
     fn append(
         &mut self,
-        book: &mut Index,
+        index: &mut Index,
         parent: NodeId,
         header: &Header,
         name: Name,
         checkpoint: Option<Arc<Checkpoint>>,
     ) -> Result<NodeId, Skip> {
-        let above = &book.tree[parent];
-        if above.depth != header.pages_before || above.checkpoint().is_some() {
+        if index.depth(parent) != header.pages_before as usize || index.checkpoint(parent).is_some()
+        {
             return Err(Skip::Damaged);
         }
-        if let Some(present) = book.tree.child(parent, &header.key()) {
-            self.known.insert(name, book.tree.reference(present));
+        if let Some(present) = index.child(parent, &header.key()) {
+            self.known.insert(name, index.reference(present));
             return Err(Skip::Present);
         }
-        let grid = &self.shared.memory.grid;
-        let cost = checkpoint
-            .as_ref()
-            .map_or(grid.page_cost, |checkpoint| grid.cost(checkpoint, header.tokens.len()));
-        let frames = self
-            .frames
-            .checked_sub(cost.frames[Level::Host as usize].into())
-            .ok_or(Skip::NoRoom)?;
-        let special = checkpoint.is_some().then_some((checkpoint, cost));
-        let id = book.admit_to_host(parent, &header.key(), special).map_err(|_| Skip::NoRoom)?;
+        let body = self.cache.tiers().memory.grid.body(checkpoint, header.tokens.len());
+        let frames =
+            self.frames.checked_sub(body.cost.frames[Tier::Host].into()).ok_or(Skip::NoRoom)?;
+        let id = index.admit_to_host(parent, &header.key(), &body).map_err(|_| Skip::NoRoom)?;
         self.frames = frames;
         Ok(id)
     }
 
-    fn fill(&mut self, entry: &Entry, last_batch: u64, expected: Checksum) -> Result<(), Flaw> {
-        self.shared.finish_moves(last_batch).map_err(|error| Flaw::Io(io::Error::other(error)))?;
+    fn fill(&mut self, entry: &Entry, expected: Checksum) -> Result<(), Flaw> {
+        self.cache
+            .tiers()
+            .finish_moves(&entry.after)
+            .map_err(|error| Flaw::Io(io::Error::other(error)))?;
         let (mut checksum, mut position) = (Checksum::default(), 0);
         // SAFETY: the frames are pinned, unpublished and ours alone, now that the moves have run.
-        for bytes in unsafe { self.shared.locate(entry).slices() } {
+        for bytes in unsafe { self.cache.tiers().memory.locate_entry(entry).slices() } {
             self.input.read_exact(bytes)?;
             checksum += Checksum::of(bytes, position);
             position += bytes.len() as u64;
@@ -235,9 +234,9 @@ impl<R: Read> Import<R> {
 
     fn end_prompt(&mut self) {
         if let Some(last) = self.last.take() {
-            let mut book = self.shared.book();
-            book.touch_end(last.node);
-            self.prompts.push(book.tree.reference(last.node));
+            let mut index = self.cache.tiers().lock_last();
+            index.touch_end(STORED, last.node());
+            self.prompts.push(index.reference(last.node()));
         }
     }
 

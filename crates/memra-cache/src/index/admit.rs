@@ -1,131 +1,165 @@
-//! Deciding what of a prompt is stored, and where.
+//! Adding entries: deciding what of a prompt is stored and where, and publishing it once written.
 
 use std::sync::Arc;
 
-use super::{Cost, Extra, Frames, Index, Key, Level, Prompt, Refusal, Status};
-use crate::Checkpoint;
-use crate::index::node_map::NodeId;
-use crate::index::policy::Occasion;
+use memra_pinned::Checksum;
+
+use super::node::{Extra, Status};
+use super::{ByTier, Cost, Entry, Grip, Index, NodeId, NodeRef, Refusal, Tier};
+use crate::model::{Checkpoint, Key, Prompt, Role};
+
+/// A paged request has its own blocks for the pages that it publishes after. To put a few new pages
+/// on the device, no more than this many of those are promoted.
+const FEW_PAGES: usize = 8;
+
+/// What an entry holds, and what that costs.
+#[derive(Clone, Debug)]
+pub(crate) struct Body {
+    /// `None` for a page.
+    pub(crate) checkpoint: Option<Arc<Checkpoint>>,
+    pub(crate) cost: Cost,
+}
 
 /// A prompt's state, offered to the cache.
 pub(crate) struct Offer<'a> {
     pub(crate) prompt: Prompt<'a>,
-    pub(crate) checkpoint: Option<(Arc<Checkpoint>, Cost)>,
-    /// Whether the pages are of no use without that checkpoint.
-    pub(crate) all_or_nothing: bool,
+    pub(crate) checkpoint: Option<Body>,
     /// A paged engine's blocks, which become device copies as they are.
     pub(crate) blocks: Option<&'a [u32]>,
-    pub(crate) reply_tokens: usize,
 }
 
-/// What was taken of an [`Offer`].
+/// How far an [`Offer`] has been taken.
 #[derive(Debug)]
-pub(crate) struct Admitted {
-    /// The furthest entry of the prompt that is now in the tree. The caller owns a pin on it.
+pub(crate) struct Admission {
+    /// The furthest entry of the prompt that is in the tree. The caller owns a pin on it.
     pub(crate) last: NodeId,
     /// The entries to write and then publish, first to last.
-    pub(crate) fresh: Vec<NodeId>,
+    pub(crate) fresh: Vec<Entry>,
+    pub(crate) refused: bool,
+}
+
+impl Admission {
+    /// Starts after `last`, taking over the caller's pin on it.
+    pub(crate) fn after(last: NodeId) -> Self {
+        Self { last, fresh: Vec::new(), refused: false }
+    }
 }
 
 impl Index {
-    /// Adds as much of the offer as fits, evicting only for what it adds.
-    pub(crate) fn admit(&mut self, offer: &Offer<'_>) -> Result<Admitted, Refusal> {
+    /// Adds up to `most` more pages of the offer, as far as they fit, and then its checkpoint.
+    /// Returns whether to call again. It evicts only for what it adds.
+    pub(crate) fn admit(&mut self, offer: &Offer<'_>, state: &mut Admission, most: usize) -> bool {
         let prompt = &offer.prompt;
-        let root = self.pin_root(&prompt.scope.owner)?;
-        let mut last = self.descend(root, prompt);
-        self.move_pin(root, last);
+        if !self.tree[state.last].is_live() {
+            return false;
+        }
+        let known = self.descend(state.last, prompt, usize::MAX);
+        self.move_pin(std::mem::replace(&mut state.last, known), known);
+        let known_pages = self.depth(known);
 
-        let known_pages = self.tree[last].depth as usize;
-        let mut checkpoint = offer.checkpoint.clone();
-        let mut twin = None;
-        if let Some((new, _)) = &checkpoint
-            && known_pages == prompt.pages()
+        let checkpoint_key =
+            |body: &Body| Some(prompt.checkpoint_key(body.checkpoint.as_ref()?.position()));
+        let checkpoint =
+            offer.checkpoint.as_ref().and_then(|body| Some((checkpoint_key(body)?, body)));
+        let twin = checkpoint
+            .filter(|_| known_pages == prompt.pages())
+            .and_then(|(key, _)| self.tree.child(known, &key));
+        if let (Some(twin), Some((_, Body { checkpoint: Some(new), .. }))) = (twin, checkpoint)
+            && self.tree[twin].checkpoint().is_some_and(|old| old.covers(&new.sizes))
         {
-            twin = self.tree.child(last, &prompt.checkpoint_key(new.position()));
-            if let Some(twin) = twin
-                && self.tree[twin].checkpoint().is_some_and(|old| old.covers(&new.sizes))
-            {
-                self.move_pin(last, twin);
-                (last, checkpoint) = (twin, None);
-            }
+            self.move_pin(std::mem::replace(&mut state.last, twin), twin);
+            return false;
         }
 
-        let page_cost = |level| match (level, offer.blocks) {
-            (Level::Device, Some(_)) => Cost { frames: [0; 2], ..self.page_cost },
-            _ => self.page_cost,
-        };
-        let page_costs = Level::BOTH.map(page_cost);
-        let costs = std::iter::repeat_n(page_costs, prompt.pages() - known_pages);
-        let (mut levels, refusal) =
-            self.place(last, costs.chain(checkpoint.iter().map(|&(_, cost)| [cost; 2])));
+        // Pages that are of no use without their checkpoint are stored only if all of it fits.
+        let all_or_nothing =
+            self.pages_need_checkpoint && checkpoint.is_some() && state.fresh.is_empty();
+        let (mut tiers, refusal) =
+            self.place(offer, known, if all_or_nothing { usize::MAX } else { most });
         if let Some(why) = refusal {
             self.count_refusal(why);
-            if offer.all_or_nothing {
-                levels.clear();
-            }
+            state.refused = true;
+            tiers.truncate(if all_or_nothing { 0 } else { tiers.len() });
         }
-        if levels.first() == Some(&Level::Device) {
-            self.promote(last);
+        tiers.truncate(most);
+        if tiers.first() == Some(&Tier::Device) {
+            self.promote(known, false);
         }
-
-        let mut fresh = Vec::with_capacity(levels.len());
-        for (page, level) in (known_pages..).zip(levels) {
-            last = if page < prompt.pages() {
-                let block =
-                    offer.blocks.filter(|_| level == Level::Device).map(|blocks| blocks[page]);
-                self.append(last, &prompt.page_key(page), level, None, block)
-            } else {
-                let (checkpoint, cost) =
-                    checkpoint.take().expect("only a checkpoint follows the pages");
-                twin.into_iter().for_each(|poorer| self.discard(poorer));
-                let key = prompt.checkpoint_key(checkpoint.position());
-                self.append(last, &key, level, Some((Some(checkpoint), cost)), None)
+        let page = Body { checkpoint: None, cost: self.page_cost };
+        for (number, &tier) in (known_pages..).zip(&tiers) {
+            state.last = match checkpoint.filter(|_| number == prompt.pages()) {
+                Some((key, body)) => {
+                    // A checkpoint with more planes replaces one with fewer.
+                    twin.into_iter().for_each(|poorer| self.discard(poorer));
+                    self.append(state.last, &key, body, tier, None)
+                }
+                None => {
+                    let block =
+                        offer.blocks.filter(|_| tier == Tier::Device).map(|blocks| blocks[number]);
+                    self.append(state.last, &prompt.page_key(number), &page, tier, block)
+                }
             };
-            fresh.push(last);
+            self.tree[state.last].computed = true;
+            state.fresh.push(self.entry(state.last));
         }
-        let page = self.page_at(last, usize::MAX);
-        let occasion = Occasion::Store { reply_tokens: offer.reply_tokens };
-        self.visit(occasion, page, (page != last).then_some(last));
-        Ok(Admitted { last, fresh })
+        !state.refused
+            && known_pages + tiers.len() < prompt.pages() + usize::from(checkpoint.is_some())
     }
 
-    /// Chooses a tier for each new entry after `last`, until one fits in neither.
-    fn place(
-        &self,
-        last: NodeId,
-        costs: impl Iterator<Item = [Cost; 2]>,
-    ) -> (Vec<Level>, Option<Refusal>) {
+    /// Chooses a tier for each of up to `most` new entries after `last`, until one fits in neither.
+    fn place(&self, offer: &Offer<'_>, last: NodeId, most: usize) -> (Vec<Tier>, Option<Refusal>) {
+        let pages = self.depth(last)..offer.prompt.pages();
         let [mut device, mut host] =
-            Level::BOTH.map(|level| self.room(level, self.tree[last].tenant));
+            Tier::MEMORY.map(|tier| self.room(tier, self.tree[last].tenant));
+        let most_promoted =
+            if offer.blocks.is_some() { pages.len().max(FEW_PAGES) } else { usize::MAX };
         // The device holds whole prefixes, so what is only on the host must come up first.
-        let mut on_device = self
-            .tree
-            .ancestors(last)
-            .take_while(|&id| !self.tree[id].is_in(Level::Device))
-            .try_for_each(|id| {
-                if self.tree[id].status == Status::Ready {
-                    device.reserve(self.cost(id))
-                } else {
-                    Err(Refusal::Full)
+        let mut on_device =
+            self.host_only_ancestors(last).enumerate().try_for_each(|(count, id)| {
+                if self.tree[id].status != Status::Ready || count == most_promoted {
+                    return Err(Refusal::Full);
                 }
+                device.reserve(self.cost(id))
             });
-        let mut levels = Vec::new();
-        for [device_cost, host_cost] in costs {
-            on_device = on_device.and_then(|()| device.reserve(device_cost));
+        let page_costs = pages.map(|page| match offer.blocks {
+            Some(blocks) => (
+                self.is_unpublished(blocks[page]).then(|| self.page_cost.without_frames()),
+                self.page_cost,
+            ),
+            None => (Some(self.page_cost), self.page_cost),
+        });
+        let checkpoint_cost = offer.checkpoint.iter().map(|body| (Some(body.cost), body.cost));
+        let mut tiers = Vec::new();
+        for (device_cost, host_cost) in page_costs.chain(checkpoint_cost).take(most) {
+            on_device = on_device.and_then(|()| device.reserve(device_cost.ok_or(Refusal::Full)?));
             match on_device
-                .map(|()| Level::Device)
-                .or_else(|_| host.reserve(host_cost).map(|()| Level::Host))
+                .map(|()| Tier::Device)
+                .or_else(|_| host.reserve(host_cost).map(|()| Tier::Host))
             {
-                Ok(level) => levels.push(level),
-                Err(why) => {
-                    return (
-                        levels,
-                        Some(if on_device == Err(Refusal::Quota) { Refusal::Quota } else { why }),
-                    );
-                }
+                Ok(tier) => tiers.push(tier),
+                Err(_) if on_device == Err(Refusal::Quota) => return (tiers, Some(Refusal::Quota)),
+                Err(why) => return (tiers, Some(why)),
             }
         }
-        (levels, None)
+        (tiers, None)
+    }
+
+    /// How many entries of these costs the host tier could add after `parent`. If that is not all
+    /// of them, it counts a refusal.
+    pub(crate) fn fit_on_host(
+        &mut self,
+        parent: NodeId,
+        costs: impl Iterator<Item = Cost>,
+    ) -> usize {
+        let (mut room, mut count) = (self.room(Tier::Host, self.tree[parent].tenant), 0);
+        for cost in costs {
+            if let Err(why) = room.reserve(cost) {
+                self.count_refusal(why);
+                break;
+            }
+            count += 1;
+        }
+        count
     }
 
     /// Adds one entry to the host tier after `parent`, whose pin passes to it.
@@ -133,53 +167,77 @@ impl Index {
         &mut self,
         parent: NodeId,
         key: &Key<'_>,
-        special: Option<(Option<Arc<Checkpoint>>, Cost)>,
+        body: &Body,
     ) -> Result<NodeId, Refusal> {
-        let cost = special.as_ref().map_or(self.page_cost, |&(_, cost)| cost);
-        let mut room = self.room(Level::Host, self.tree[parent].tenant);
-        room.reserve(cost).inspect_err(|&why| self.count_refusal(why))?;
-        Ok(self.append(parent, key, Level::Host, special, None))
+        let mut room = self.room(Tier::Host, self.tree[parent].tenant);
+        let admitted =
+            if self.tree[parent].is_live() { room.reserve(body.cost) } else { Err(Refusal::Stale) };
+        admitted.inspect_err(|&why| self.count_refusal(why))?;
+        Ok(self.append(parent, key, body, Tier::Host, None))
     }
 
-    /// `special` is for anything but a page of the usual cost.
+    /// Like [`admit_to_host`](Self::admit_to_host), for a preempted request's own state. The new
+    /// entry also gets a [`Grip::Parked`], for which the host must have room for its whole prefix.
+    pub(crate) fn park(&mut self, parent: NodeId, body: &Body) -> Result<NodeId, Refusal> {
+        self.grip(parent, Grip::Parked);
+        let parked = self.admit_to_host(parent, &Key::bare(Role::Parked, &[]), body);
+        parked.iter().for_each(|&id| self.grip(id, Grip::Parked));
+        self.let_go(parent, Grip::Parked);
+        parked
+    }
+
     fn append(
         &mut self,
         parent: NodeId,
         key: &Key<'_>,
-        level: Level,
-        special: Option<(Option<Arc<Checkpoint>>, Cost)>,
+        body: &Body,
+        tier: Tier,
         block: Option<u32>,
     ) -> NodeId {
-        let (tenant, cost) =
-            (self.tree[parent].tenant, special.as_ref().map_or(self.page_cost, |&(_, cost)| cost));
-        let frames = match block {
-            Some(block) => {
-                self.make_room(level, tenant, Cost { frames: [0; 2], ..cost });
-                Frames::one(block)
-            }
-            None => self.make_room(level, tenant, cost),
-        };
-        let extra = special.map(|(checkpoint, cost)| {
-            Box::new(Extra { checkpoint, cost: Some(cost), ..Extra::default() })
+        let Body { checkpoint, cost } = body;
+        let room = if block.is_some() { cost.without_frames() } else { *cost };
+        let frames = self.make_room(tier, self.tree[parent].tenant, room);
+        let extra = (checkpoint.is_some() || *cost != self.page_cost).then(|| {
+            Box::new(Extra {
+                checkpoint: checkpoint.clone(),
+                cost: Some(*cost),
+                ..Extra::default()
+            })
         });
         let id = self.tree.insert(Some(parent), key, extra);
-        // The pin that the parent had is now the one that it has for a pinned child.
+        // The caller's pin on the parent becomes the one that a parent has for a pinned child.
         self.tree[id].pins = 1;
-        self.occupy(id, level, frames);
+        match block {
+            Some(block) => self.adopt(id, block),
+            None => self.occupy(id, tier, frames),
+        }
         id
     }
 
-    pub(crate) fn move_pin(&mut self, from: NodeId, to: NodeId) {
-        self.pin(to);
-        self.unpin(from);
+    /// Lets lookups hit a new entry while its bytes come from `tier`.
+    pub(crate) fn start_loading(&mut self, id: NodeId, tier: Tier) {
+        (self.tree[id].status, self.tree[id].came_from) = (Status::Loading, Some(tier));
     }
 
-    pub(super) fn count_refusal(&mut self, why: Refusal) {
-        let refusals = &mut self.stats.refusals;
-        *match why {
-            Refusal::Full => &mut refusals.full,
-            Refusal::Quota => &mut refusals.quota,
-            Refusal::Stale => &mut refusals.stale,
-        } += 1;
+    /// Makes an entry that has been written visible. Returns false if it was discarded meanwhile.
+    pub(crate) fn publish(&mut self, node: NodeRef, checksum: Checksum) -> bool {
+        let Some(id) = self.tree.resolve(node) else { return false };
+        (self.tree[id].status, self.tree[id].checksum) = (Status::Ready, checksum);
+        self.journal.stored(&self.tree, id, self.tree[id].nearest_tier());
+        true
+    }
+
+    /// Notes a restore that verified `entries`, and took so many tokens from each tier.
+    pub(crate) fn count_hit(&mut self, entries: &[Entry], tokens: ByTier<usize, 4>) {
+        for entry in entries {
+            if let Some(id) = self.tree.resolve(entry.node) {
+                self.tree[id].came_from = None;
+                self.tree[id].unverified &= entry.tier != Tier::Device;
+            }
+        }
+        for (figures, tokens) in self.counters.tiers.0.iter_mut().zip(tokens.0) {
+            figures.hits += u64::from(tokens > 0);
+            figures.hit_tokens += tokens as u64;
+        }
     }
 }

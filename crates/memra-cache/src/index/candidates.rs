@@ -2,13 +2,13 @@
 
 use std::time::Duration;
 
-use super::TenantId;
-use crate::index::node_map::NodeId;
-use crate::index::policy::{Candidate, Policy, Ranked};
+use super::policy::{Candidate, Policy, Ranked};
+use super::{NodeId, TenantId};
 
 /// What the engine has said of an entry's future.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Hint {
+    /// Its conversation has ended.
     Over,
     KeepUntil(Duration),
 }
@@ -47,10 +47,14 @@ impl Candidates {
         self.kept.first(None).filter(|&(until, _)| until <= now).map(|(_, id)| id)
     }
 
-    /// What is being kept goes only when nothing else can.
-    pub(super) fn victim(&mut self, tenant: Option<TenantId>, now: Duration) -> Option<NodeId> {
+    /// The next to go of those that the engine has not asked to keep.
+    pub(super) fn willing(&mut self, tenant: Option<TenantId>, now: Duration) -> Option<NodeId> {
         let over = self.over.first(tenant).map(|((), id)| id);
         over.or_else(|| self.policy.victim(tenant, now))
-            .or_else(|| Some(self.kept.first(tenant)?.1))
+    }
+
+    /// The next to go. What is being kept goes only when nothing else can.
+    pub(super) fn victim(&mut self, tenant: Option<TenantId>, now: Duration) -> Option<NodeId> {
+        self.willing(tenant, now).or_else(|| Some(self.kept.first(tenant)?.1))
     }
 }

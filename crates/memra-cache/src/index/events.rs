@@ -2,9 +2,10 @@
 
 use std::collections::VecDeque;
 
-use crate::index::node_map::NodeId;
-use crate::index::{Level, Role, Status, Tree};
-use crate::{Model, Tier};
+use super::node::Status;
+use super::tree::Tree;
+use super::{NodeId, Tier};
+use crate::model::{Model, Role};
 
 /// A page or a checkpoint arrived in the device or host tier, or left it.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -68,16 +69,16 @@ pub struct CacheEvents {
 
 /// A bounded queue that loses its oldest events. With no capacity it costs nothing.
 #[derive(Debug, Default)]
-pub(crate) struct Journal {
-    pub(crate) capacity: usize,
+pub(super) struct Journal {
+    pub(super) capacity: usize,
     events: VecDeque<CacheEvent>,
     missed: u64,
 }
 
 impl Journal {
     #[inline]
-    pub(crate) fn stored(&mut self, tree: &Tree, id: NodeId, level: Level) {
-        self.note(tree, id, level, || {
+    pub(super) fn stored(&mut self, tree: &Tree, id: NodeId, tier: Tier) {
+        self.note(tree, id, tier, || {
             let (key, above) = (tree.key(id), &tree[tree[id].parent.unwrap_or(id)]);
             let parent =
                 above.owner().map_or(Parent::Page(above.fingerprint), |owner| Parent::Scope {
@@ -91,12 +92,12 @@ impl Journal {
     }
 
     #[inline]
-    pub(crate) fn removed(&mut self, tree: &Tree, id: NodeId, level: Level) {
-        self.note(tree, id, level, || Change::Removed);
+    pub(super) fn removed(&mut self, tree: &Tree, id: NodeId, tier: Tier) {
+        self.note(tree, id, tier, || Change::Removed);
     }
 
     #[inline]
-    fn note(&mut self, tree: &Tree, id: NodeId, level: Level, change: impl FnOnce() -> Change) {
+    fn note(&mut self, tree: &Tree, id: NodeId, tier: Tier, change: impl FnOnce() -> Change) {
         let node = &tree[id];
         if self.capacity == 0 || node.status != Status::Ready || node.role == Role::Parked {
             return;
@@ -105,14 +106,10 @@ impl Journal {
             self.events.pop_front();
             self.missed += 1;
         }
-        self.events.push_back(CacheEvent {
-            id: node.fingerprint,
-            tier: level.tier(),
-            change: change(),
-        });
+        self.events.push_back(CacheEvent { id: node.fingerprint, tier, change: change() });
     }
 
-    pub(crate) fn take(&mut self) -> CacheEvents {
+    pub(super) fn take(&mut self) -> CacheEvents {
         CacheEvents {
             events: std::mem::take(&mut self.events).into(),
             missed: std::mem::take(&mut self.missed),

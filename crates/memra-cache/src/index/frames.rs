@@ -56,6 +56,14 @@ impl Frames {
         self.runs().iter().cloned().flatten()
     }
 
+    pub(crate) fn first(&self) -> Option<u32> {
+        self.runs().first().map(|run| run.start)
+    }
+
+    pub(crate) fn count(&self) -> u64 {
+        self.runs().iter().map(|run| run.len() as u64).sum()
+    }
+
     pub(crate) fn is_empty(&self) -> bool {
         matches!(self, Self::None)
     }

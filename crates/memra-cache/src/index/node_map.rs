@@ -54,6 +54,12 @@ impl<T: Default> Default for NodeMap<T> {
 }
 
 impl<T> NodeMap<T> {
+    /// The first item of a node's row, if it has one.
+    pub(crate) fn get(&self, id: NodeId) -> Option<&T> {
+        let (chunk, start) = self.place(id);
+        self.chunks.get(chunk)?.get(start)
+    }
+
     #[inline]
     pub(crate) fn row(&self, id: NodeId) -> &[T] {
         let (chunk, start) = self.place(id);
@@ -66,7 +72,7 @@ impl<T> NodeMap<T> {
     }
 }
 
-/// For tables one item wide.
+/// For maps one item wide.
 impl<T> std::ops::Index<NodeId> for NodeMap<T> {
     type Output = T;
 

@@ -12,8 +12,8 @@ use std::time::Duration;
 pub(crate) use optimal::Optimal;
 pub(crate) use ranked::Ranked;
 
+use crate::index::NodeId;
 use crate::index::TenantId;
-use crate::index::node_map::NodeId;
 
 /// How a tier chooses what to evict. Only leaves are ever chosen, so a prefix outlives what follows
 /// it.
@@ -44,7 +44,7 @@ impl Eviction {
 
 /// One tier's eviction order.
 ///
-/// The book guarantees that an entry is not on offer while it is visited or forgotten, that it is
+/// The index guarantees that an entry is not on offer while it is visited or forgotten, that it is
 /// withdrawn as it was offered, and that time does not run backwards. A policy owes it a victim
 /// whenever a candidate is on offer.
 pub(crate) trait Policy: fmt::Debug + Send {

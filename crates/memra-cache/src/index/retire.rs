@@ -2,7 +2,8 @@
 
 use std::ops::Range;
 
-use super::{Frames, Index, Level, Move};
+use super::moves::Kind;
+use super::{Frames, Index, Move, Tier};
 
 impl Index {
     /// Empties up to `wanted` of `slabs`, passing over those that hold something pinned, and
@@ -12,29 +13,29 @@ impl Index {
     pub(crate) fn retire(&mut self, slabs: &[Range<u32>], wanted: usize) -> Vec<usize> {
         let slab_of = |frame: u32| slabs.partition_point(|slab| slab.end <= frame);
         let mut available = vec![true; slabs.len()];
-        for node in self.tree.ids().map(|id| &self.tree[id]).filter(|node| node.pins > 0) {
-            for run in node.frames(Level::Device).runs() {
-                available[slab_of(run.start)..=slab_of(run.end - 1)].fill(false);
-            }
+        let pinned = self.tree.ids().map(|id| &self.tree[id]).filter(|node| node.pins > 0);
+        let held = self.holds.0.iter().filter(|((tier, _), _)| *tier == Tier::Device);
+        let busy =
+            pinned.map(|node| &node.frames[Tier::Device]).chain(held.map(|(_, hold)| &hold.frames));
+        for run in busy.flat_map(Frames::runs) {
+            available[slab_of(run.start)..=slab_of(run.end - 1)].fill(false);
         }
         let chosen: Vec<usize> =
             (0..slabs.len()).rev().filter(|&slab| available[slab]).take(wanted).collect();
         let frames = chosen.iter().map(|&slab| slabs[slab].len() as u32).sum();
-        self.evict_until_free(Level::Device, frames);
+        self.evict_until_free(Tier::Device, frames);
 
-        let (tier, mut retired) =
-            (&mut self.tiers[Level::Device as usize], vec![false; slabs.len()]);
+        let (tier, mut retired) = (&mut self.tiers[Tier::Device], vec![false; slabs.len()]);
         tier.frames -= frames;
         for &slab in &chosen {
             retired[slab] = true;
-            tier.extents.take_within(slabs[slab].start as usize..slabs[slab].end as usize);
+            tier.free.take_within(slabs[slab].start as usize..slabs[slab].end as usize);
         }
+        let frame_bytes = self.page_cost.bytes / u64::from(self.page_cost.frames[Tier::Device]);
         for id in self.tree.ids().collect::<Vec<_>>() {
             let mut kept = Frames::None;
-            for mut run in std::mem::take(&mut self.tree[id].frames[Level::Device as usize])
-                .runs()
-                .iter()
-                .cloned()
+            for mut run in
+                std::mem::take(&mut self.tree[id].frames[Tier::Device]).runs().iter().cloned()
             {
                 while !run.is_empty() {
                     let slab = slab_of(run.start);
@@ -44,24 +45,25 @@ impl Index {
                         kept.push(part);
                         continue;
                     }
-                    let extents = &mut self.tiers[Level::Device as usize].extents;
-                    for to in Frames::take(extents, part.len() as u32).runs() {
+                    let free = &mut self.tiers[Tier::Device].free;
+                    for to in Frames::take(free, part.len() as u32).runs() {
                         let from = part.start..part.start + to.len() as u32;
                         part.start = from.end;
-                        self.plan(id, Move::Frames { from, to: to.start });
+                        let planned = Move::Frames { from, to: to.start };
+                        self.plan(id, Kind::Compaction, planned, to.len() as u64 * frame_bytes);
                         kept.push(to.clone());
                     }
                 }
             }
-            self.tree[id].frames[Level::Device as usize] = kept;
+            self.tree[id].frames[Tier::Device] = kept;
         }
         chosen
     }
 
     /// Puts a retired slab back into use.
     pub(crate) fn reinstate(&mut self, slab: Range<u32>) {
-        let tier = &mut self.tiers[Level::Device as usize];
+        let tier = &mut self.tiers[Tier::Device];
         tier.frames += slab.len() as u32;
-        Frames::Run(slab).give_back(&mut tier.extents);
+        Frames::Run(slab).give_back(&mut tier.free);
     }
 }

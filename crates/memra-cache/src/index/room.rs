@@ -1,11 +1,9 @@
 //! Making room: evicting, demoting and promoting.
 
-use std::ops::Range;
-use std::sync::Arc;
-
-use super::{Cost, Frames, Index, Level, Status, TenantId};
-use crate::Checkpoint;
-use crate::index::node_map::NodeId;
+use super::moves::Kind;
+use super::node::{Standing, Status};
+use super::{Cost, Frames, Index, Move, NodeId, TenantId, Tier};
+use crate::model::Role;
 
 /// Why something was not admitted.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -15,187 +13,131 @@ pub(crate) enum Refusal {
     Stale,
 }
 
-/// What a tenant could have of a tier, were everything unpinned evicted.
+/// What a tenant could have of a tier, if everything unpinned were evicted.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Room {
-    level: Level,
+pub(super) struct Room {
+    tier: Tier,
     frames: u64,
     bytes: u64,
 }
 
 impl Room {
     /// Sets `cost` aside, if it fits.
-    pub(crate) fn reserve(&mut self, cost: Cost) -> Result<(), Refusal> {
-        let frames = self
-            .frames
-            .checked_sub(cost.frames[self.level as usize].into())
-            .ok_or(Refusal::Full)?;
+    pub(super) fn reserve(&mut self, cost: Cost) -> Result<(), Refusal> {
+        let frames = self.frames.checked_sub(cost.frames[self.tier].into()).ok_or(Refusal::Full)?;
         self.bytes = self.bytes.checked_sub(cost.bytes).ok_or(Refusal::Quota)?;
         self.frames = frames;
         Ok(())
     }
 }
 
-/// Bytes to copy between frames. The book already shows them as copied.
-#[derive(Debug)]
-pub(crate) enum Move {
-    /// An entry, to the other tier.
-    Entry { to: Level, device: Frames, host: Frames, checkpoint: Option<Arc<Checkpoint>> },
-    /// Whole frames, within the device tier.
-    Frames { from: Range<u32>, to: u32 },
-}
-
-/// The moves of one call. Batches must run in order, and before anything else writes a frame.
-#[derive(Debug)]
-pub(crate) struct Batch {
-    pub(crate) number: u64,
-    /// Demotions first, since the rest may overwrite their sources.
-    pub(crate) moves: Vec<Move>,
-}
-
 impl Index {
-    pub(crate) fn room(&self, level: Level, tenant: TenantId) -> Room {
-        let (tier, account) = (&self.tiers[level as usize], &self.tenants[tenant]);
-        let held = account.bytes[level as usize] - account.evictable_bytes[level as usize];
-        let frames = tier.extents.free() as u64 + tier.evictable_frames;
-        Room { level, frames, bytes: self.quota(level, tenant).saturating_sub(held) }
+    pub(super) fn room(&self, tier: Tier, tenant: TenantId) -> Room {
+        let account = &self.tenants[tenant];
+        let pinned_bytes = account.bytes[tier] - account.evictable_bytes[tier];
+        let promised = if tier == Tier::Host { self.promised_host_frames } else { 0 };
+        Room {
+            tier,
+            frames: self.available(tier).saturating_sub(promised),
+            bytes: self.quota(tier, tenant).saturating_sub(pinned_bytes),
+        }
     }
 
-    fn quota(&self, level: Level, tenant: TenantId) -> u64 {
+    pub(super) fn quota(&self, tier: Tier, tenant: TenantId) -> u64 {
         let share = self.tenants[tenant].share;
         // Tokens are charged but take no frames, so a whole share must not count as a limit.
-        if share >= 1.0 {
-            u64::MAX
-        } else {
-            (self.tiers[level as usize].budget as f64 * share) as u64
-        }
+        if share >= 1.0 { u64::MAX } else { (self.tiers[tier].budget as f64 * share) as u64 }
     }
 
     /// Evicts until `cost` fits, and takes its frames. The tenant must have the [`Room`].
-    pub(super) fn make_room(&mut self, level: Level, tenant: TenantId, cost: Cost) -> Frames {
-        let quota = self.quota(level, tenant);
-        while self.tenants[tenant].bytes[level as usize].saturating_add(cost.bytes) > quota {
-            self.evict(level, Some(tenant));
+    pub(super) fn make_room(&mut self, tier: Tier, tenant: TenantId, cost: Cost) -> Frames {
+        let quota = self.quota(tier, tenant);
+        while self.tenants[tenant].bytes[tier].saturating_add(cost.bytes) > quota {
+            self.evict(tier, Some(tenant));
         }
-        self.take_frames(level, cost.frames[level as usize])
+        self.take_frames(tier, tenant, cost.frames[tier])
     }
 
-    /// Device frames for a running request to write, which no quota covers. Evicts nothing unless
-    /// it can give them all.
-    pub(crate) fn take_blocks(&mut self, count: usize) -> Option<Frames> {
-        let (_, free, evictable) = self.frame_counts(Level::Device);
-        if count as u64 > free + evictable {
-            self.stats.refusals.full += 1;
-            return None;
-        }
-        Some(self.take_frames(Level::Device, count as u32))
+    pub(super) fn take_frames(&mut self, tier: Tier, tenant: TenantId, count: u32) -> Frames {
+        self.evict_until_free(tier, count);
+        self.tenants[tenant].frames[tier] += u64::from(count);
+        Frames::take(&mut self.tiers[tier].free, count)
     }
 
-    pub(crate) fn give_back_block(&mut self, block: u32) {
-        Frames::one(block).give_back(&mut self.tiers[Level::Device as usize].extents);
-    }
-
-    fn take_frames(&mut self, level: Level, count: u32) -> Frames {
-        self.evict_until_free(level, count);
-        Frames::take(&mut self.tiers[level as usize].extents, count)
-    }
-
-    pub(crate) fn evict_until_free(&mut self, level: Level, frames: u32) {
-        while self.tiers[level as usize].extents.free() < frames as usize {
-            self.evict(level, None);
-        }
-    }
-
-    fn evict(&mut self, level: Level, tenant: Option<TenantId>) {
-        while let Some(id) = self.tiers[level as usize].candidates.expired(self.now) {
-            self.set_hint(id, None);
-        }
-        let victim = self.tiers[level as usize].candidates.victim(tenant, self.now);
-        let victim = victim.expect("unpinned copies always include a leaf");
-        self.stats.tier_mut(level.tier()).evictions += 1;
-        if level == Level::Device && !self.tree[victim].is_in(Level::Host) {
-            self.copy_across(victim, Level::Host);
-        }
-        if !Level::BOTH.iter().all(|&level| self.tree[victim].is_in(level)) {
-            return self.discard(victim);
-        }
-        self.leave(victim, level);
-        self.vacate(victim, level);
-        self.relist(victim);
-        self.tree[victim].parent.into_iter().for_each(|parent| self.relist(parent));
-    }
-
-    /// Copies to the device as much of the path to `id`, which is pinned, as fits.
-    pub(crate) fn promote(&mut self, id: NodeId) {
-        for id in self.host_only_path(id) {
-            if self.tree[id].status != Status::Ready || !self.copy_across(id, Level::Device) {
-                return;
+    /// At least that many frames must be [`available`](Self::available).
+    pub(crate) fn evict_until_free(&mut self, tier: Tier, frames: u32) {
+        while self.free_frames(tier) < frames.into() {
+            if tier == Tier::Device || !self.drop_redundant_copy() {
+                self.evict(tier, None);
             }
         }
     }
 
-    /// The entries on the way to `id` that are not on the device, first to last.
-    pub(super) fn host_only_path(&self, id: NodeId) -> Vec<NodeId> {
-        let mut path: Vec<_> =
-            self.tree.ancestors(id).take_while(|&id| !self.tree[id].is_in(Level::Device)).collect();
-        path.reverse();
-        path
-    }
-
-    /// Makes a block that already holds a pinned page's bytes its device copy, if the rules allow.
-    pub(crate) fn adopt(&mut self, id: NodeId, block: u32) -> bool {
-        let (node, cost) = (&self.tree[id], Cost { frames: [0; 2], ..self.cost(id) });
-        let allowed = node.is_live()
-            && !node.is_in(Level::Device)
-            && node.parent.is_some_and(|parent| self.tree[parent].is_in(Level::Device))
-            && self.room(Level::Device, node.tenant).reserve(cost).is_ok();
-        if allowed {
-            self.make_room(Level::Device, node.tenant, cost);
-            self.occupy(id, Level::Device, Frames::one(block));
-            self.stats.promotions += 1;
+    fn evict(&mut self, tier: Tier, tenant: Option<TenantId>) {
+        self.expire_hints(tier);
+        let outgoing = (tier == Tier::Device).then(|| self.first_outgoing(tenant)).flatten();
+        let victim = outgoing.or_else(|| self.tiers[tier].candidates.victim(tenant, self.now));
+        let victim = victim.expect("unpinned copies always include a leaf");
+        self.counters.tiers[tier].evictions += 1;
+        let node = &mut self.tree[victim];
+        match (tier, node.standing) {
+            (Tier::Host, Standing::Outgoing) => node.standing = Standing::Rejected,
+            (Tier::Device, Standing::Active | Standing::Outgoing) if !node.is_in(Tier::Host) => {
+                self.demote(victim);
+            }
+            _ => {}
         }
-        allowed
+        if Tier::MEMORY.iter().all(|&tier| self.tree[victim].is_in(tier)) {
+            self.drop_copy(victim, tier)
+        } else {
+            self.discard(victim)
+        }
     }
 
-    fn copy_across(&mut self, id: NodeId, to: Level) -> bool {
+    /// Gives a device entry a host copy, if the host has room for it.
+    pub(super) fn demote(&mut self, id: NodeId) -> bool {
         let (tenant, cost) = (self.tree[id].tenant, self.cost(id));
-        if self.room(to, tenant).reserve(cost).is_err() {
+        let frames = cost.frames[Tier::Host];
+        // A parked request's page has had its room, and its tenant's consent, since it was parked.
+        let frames = if self.tree[id].parks > 0 && self.available(Tier::Host) >= frames.into() {
+            self.take_frames(Tier::Host, tenant, frames)
+        } else if self.room(Tier::Host, tenant).reserve(cost).is_ok() {
+            self.make_room(Tier::Host, tenant, cost)
+        } else {
             return false;
-        }
-        let frames = self.make_room(to, tenant, cost);
-        self.occupy(id, to, frames);
-        let node = &self.tree[id];
-        let [device, host] = node.frames.clone();
-        self.plan(id, Move::Entry { to, device, host, checkpoint: node.checkpoint().cloned() });
+        };
+        self.copy_across(id, Tier::Host, frames, Kind::Demotion);
         true
     }
 
-    pub(super) fn plan(&mut self, id: NodeId, planned: Move) {
-        self.tree[id].moved_in = self.last_batch + 1;
-        self.moves.push((self.tree.reference(id), planned));
-    }
-
-    /// Closes the batch of moves that this call planned, and returns the latest batch's number.
-    pub(crate) fn seal(&mut self) -> u64 {
-        if self.moves.is_empty() {
-            return self.last_batch;
+    /// Copies to the device as much as fits of the path to `id`, which is pinned. It stops at an
+    /// entry that is still loading. The restore that it is for, if there is one, launches the moves.
+    pub(crate) fn promote(&mut self, id: NodeId, for_restore: bool) {
+        let path: Vec<_> = self.host_only_ancestors(id).collect();
+        for &id in path.iter().rev() {
+            let (node, cost) = (&self.tree[id], self.cost(id));
+            if node.status != Status::Ready
+                || node.role == Role::Parked
+                || self.room(Tier::Device, node.tenant).reserve(cost).is_err()
+            {
+                break;
+            }
+            let frames = self.make_room(Tier::Device, node.tenant, cost);
+            self.copy_across(id, Tier::Device, frames, Kind::Promotion { for_restore });
+            self.tree[id].unverified = true;
         }
-        // A page that was demoted and then evicted by the same call has lost its frames to another.
-        let wanted = self.moves.drain(..).filter(|&(node, _)| self.tree.resolve(node).is_some());
-        let mut moves: Vec<Move> = wanted.map(|(_, planned)| planned).collect();
-        let goes_to =
-            |planned: &Move, level| matches!(planned, Move::Entry { to, .. } if *to == level);
-        moves.sort_by_key(|planned| !goes_to(planned, Level::Host));
-        let [promotions, demotions] =
-            Level::BOTH.map(|level| moves.iter().filter(|planned| goes_to(planned, level)).count());
-        self.stats.promotions += promotions as u64;
-        self.stats.demotions += demotions as u64;
-        self.last_batch += 1;
-        self.batches.push_back(Batch { number: self.last_batch, moves });
-        self.last_batch
     }
 
-    pub(crate) fn next_batch(&mut self) -> Option<Batch> {
-        self.batches.pop_front()
+    /// `id` and the entries before it, as far as they are not on the device.
+    pub(super) fn host_only_ancestors(&self, id: NodeId) -> impl Iterator<Item = NodeId> {
+        self.tree.ancestors(id).take_while(|&id| !self.tree[id].is_in(Tier::Device))
+    }
+
+    fn copy_across(&mut self, id: NodeId, to: Tier, frames: Frames, kind: Kind) {
+        self.occupy(id, to, frames);
+        let node = &self.tree[id];
+        let planned =
+            Move::Entry { to, frames: node.frames.clone(), checkpoint: node.checkpoint().cloned() };
+        self.plan(id, kind, planned, self.cost(id).bytes);
     }
 }

@@ -2,20 +2,21 @@
 
 use std::collections::BTreeMap;
 use std::hash::BuildHasher;
-use std::ops::{Index, IndexMut};
+use std::ops::{Index, IndexMut, Range};
 
 use foldhash::quality::RandomState;
 use hashbrown::HashTable;
 
-use super::{Extra, Key, Node, NodeRef, Role, Status};
-use crate::index::node_map::{NodeId, NodeMap};
+use super::node::{Extra, Node, Status};
+use super::{NodeId, NodeMap, NodeRef};
+use crate::model::{Key, Role};
 
 /// A tree for each scope, a page to an edge.
 ///
 /// Most nodes have one child, so a step compares the first child and only then hashes. Only later
 /// siblings and checkpoints are in the hash table.
 #[derive(Debug)]
-pub(crate) struct Tree {
+pub(super) struct Tree {
     nodes: NodeMap<Node>,
     page_tokens: NodeMap<u32>,
     used: usize,
@@ -27,7 +28,7 @@ pub(crate) struct Tree {
 }
 
 impl Tree {
-    /// An index whose page keys are `key_len` tokens long.
+    /// A tree whose page keys are `key_len` tokens long.
     pub(super) fn new(key_len: usize) -> Self {
         Self {
             nodes: NodeMap::default(),
@@ -41,7 +42,7 @@ impl Tree {
     }
 
     #[inline]
-    pub(crate) fn child(&self, parent: NodeId, key: &Key<'_>) -> Option<NodeId> {
+    pub(super) fn child(&self, parent: NodeId, key: &Key<'_>) -> Option<NodeId> {
         let first = self[parent].first_child?;
         if self.key(first) == *key {
             return Some(first);
@@ -53,7 +54,7 @@ impl Tree {
     }
 
     #[inline]
-    pub(crate) fn key(&self, id: NodeId) -> Key<'_> {
+    pub(super) fn key(&self, id: NodeId) -> Key<'_> {
         let Node { role, extra, .. } = &self[id];
         let mut key = Key::bare(*role, self.page_tokens.row(id));
         if let Some(extra) = extra {
@@ -66,21 +67,21 @@ impl Tree {
     }
 
     /// The lengths of tail that `parent`'s checkpoints have, shortest first.
-    pub(crate) fn tail_lengths(&self, parent: NodeId) -> impl Iterator<Item = usize> {
+    pub(super) fn tail_lengths(&self, parent: NodeId) -> impl Iterator<Item = usize> {
         self.tails.range((parent, 0)..=(parent, u32::MAX)).map(|(&(_, len), _)| len as usize)
     }
 
-    pub(crate) fn has_checkpoints(&self) -> bool {
+    pub(super) fn has_checkpoints(&self) -> bool {
         !self.tails.is_empty()
     }
 
     /// `id`, its parent, and so on up to the root.
-    pub(crate) fn ancestors(&self, id: NodeId) -> impl Iterator<Item = NodeId> {
+    pub(super) fn ancestors(&self, id: NodeId) -> impl Iterator<Item = NodeId> {
         std::iter::successors(Some(id), |&id| self[id].parent)
     }
 
     /// The entries from just below the root down to `id`.
-    pub(crate) fn path(&self, id: NodeId) -> Vec<NodeId> {
+    pub(super) fn path(&self, id: NodeId) -> Vec<NodeId> {
         let mut path = Vec::with_capacity(self[id].depth as usize + 2);
         path.extend(self.ancestors(id));
         path.pop();
@@ -88,21 +89,32 @@ impl Tree {
         path
     }
 
-    pub(crate) fn children(&self, id: NodeId) -> impl Iterator<Item = NodeId> {
+    pub(super) fn children(&self, id: NodeId) -> impl Iterator<Item = NodeId> {
         std::iter::successors(self[id].first_child, |&child| self[child].next)
     }
 
     /// Every node that is not free.
-    pub(crate) fn ids(&self) -> impl Iterator<Item = NodeId> {
-        (0..self.used).map(NodeId::at).filter(|&id| self[id].status != Status::Free)
+    pub(super) fn ids(&self) -> impl Iterator<Item = NodeId> {
+        self.ids_in(0..self.used)
     }
 
-    pub(crate) fn reference(&self, id: NodeId) -> NodeRef {
+    /// Those of them whose [numbers](NodeId::index) are in `range`.
+    pub(super) fn ids_in(&self, range: Range<usize>) -> impl Iterator<Item = NodeId> {
+        let numbers = range.start..range.end.min(self.used);
+        numbers.map(NodeId::at).filter(|&id| self[id].status != Status::Free)
+    }
+
+    /// One more than the highest number that a node has had.
+    pub(super) fn id_limit(&self) -> usize {
+        self.used
+    }
+
+    pub(super) fn reference(&self, id: NodeId) -> NodeRef {
         NodeRef { id, serial: self[id].serial }
     }
 
     /// The node, if it is still in the tree.
-    pub(crate) fn resolve(&self, NodeRef { id, serial }: NodeRef) -> Option<NodeId> {
+    pub(super) fn resolve(&self, NodeRef { id, serial }: NodeRef) -> Option<NodeId> {
         (self[id].serial == serial && self[id].is_live()).then_some(id)
     }
 

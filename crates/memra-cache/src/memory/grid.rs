@@ -1,7 +1,9 @@
 //! How large a frame is, and how many an entry takes.
 
-use crate::index::Cost;
-use crate::{Checkpoint, Layout};
+use std::sync::Arc;
+
+use crate::index::{Body, ByTier, Cost};
+use crate::model::{Checkpoint, Layout};
 
 /// The kernel's widest access.
 const ALIGNMENT: u64 = 16;
@@ -51,13 +53,24 @@ impl Grid {
                 .filter(|bytes| **bytes == 0)
                 .for_each(|bytes| *bytes = largest);
         }
-        let frames = [if paged { 1 } else { host_frames }, host_frames].map(narrow);
+        let frames = ByTier([if paged { 1 } else { host_frames }, host_frames].map(narrow));
         let bytes = page.bytes + token_bytes(layout.page_tokens() + layout.lookahead());
         Self { host_frame, device_frames, page_cost: Cost { frames, bytes } }
     }
 
-    /// `tokens` is how many the checkpoint's key holds.
-    pub(crate) fn cost(&self, checkpoint: &Checkpoint, tokens: usize) -> Cost {
+    /// The size of a frame in each tier, over all devices.
+    pub(crate) fn frame_bytes(&self) -> ByTier<u64> {
+        ByTier([self.device_frames.iter().sum(), self.host_frame])
+    }
+
+    /// A checkpoint whose key has so many `tokens`, or with none, a page.
+    pub(crate) fn body(&self, checkpoint: Option<Arc<Checkpoint>>, tokens: usize) -> Body {
+        let cost =
+            checkpoint.as_ref().map_or(self.page_cost, |checkpoint| self.cost(checkpoint, tokens));
+        Body { checkpoint, cost }
+    }
+
+    fn cost(&self, checkpoint: &Checkpoint, tokens: usize) -> Cost {
         let shards = checkpoint.shape.shard_bytes.iter().zip(&self.device_frames);
         let device = shards.map(|(&bytes, &frame)| match frame {
             0 if bytes > 0 => u64::MAX,
@@ -66,7 +79,7 @@ impl Grid {
         let frames = [device.max().unwrap_or(0), checkpoint.shape.bytes.div_ceil(self.host_frame)];
         let described = token_bytes(tokens) + checkpoint.metadata.bytes() as u64;
         Cost {
-            frames: frames.map(|frames| narrow(frames.max(1))),
+            frames: ByTier(frames.map(|frames| narrow(frames.max(1)))),
             bytes: checkpoint.shape.bytes.saturating_add(described),
         }
     }

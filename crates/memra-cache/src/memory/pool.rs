@@ -1,7 +1,9 @@
 use memra_tensor::ViewMut;
 
-use crate::memory::state::{Bound, Geometry};
-use crate::{Arrangement, Error, Layout, PlaneProblem, Result};
+use super::state::Bound;
+use super::{Arrangement, Geometry};
+use crate::error::{Error, PlaneProblem, Result};
+use crate::model::Layout;
 
 /// A paged engine's block pool, registered as the device tier.
 ///
@@ -23,7 +25,8 @@ impl Pool {
     /// The cache goes on using the memory after these borrows end. Until it is dropped, the engine
     /// touches only blocks in its live [`BlockTable`](crate::BlockTable)s, writes only those that
     /// it has not published or been given as a hit, and does so on streams that the table has been
-    /// given.
+    /// given. Once the cache's last clone, lease, table and ticket have been dropped, and the work
+    /// on those streams has run, the cache touches the memory no more.
     pub unsafe fn register<'a>(
         layout: &Layout,
         views: impl IntoIterator<Item = ViewMut<'a>>,

@@ -7,7 +7,7 @@ use memra_core::{DType, Device};
 use memra_tensor::Root;
 use parking_lot::Mutex;
 
-use crate::Result;
+use crate::error::Result;
 
 /// CUDA rounds each allocation up to 2 MiB, so slabs are at least this large unless that would
 /// leave too few of them.
@@ -21,7 +21,7 @@ pub(crate) struct Slabs {
     shards: Vec<(Device, u64)>,
     frames: u32,
     slab_frames: u32,
-    /// By slab, then shard. The book's lock orders a change before any use of the slab's frames.
+    /// By slab, then shard. The index's lock orders a change before any use of the slab's frames.
     addresses: Vec<AtomicU64>,
     /// By slab: an allocation on each device, or none while it is handed back.
     pub(crate) roots: Mutex<Vec<Vec<Root>>>,

@@ -15,7 +15,8 @@ pub use geometry::Arrangement;
 pub(crate) use geometry::{Geometry, Run};
 pub(crate) use side::{Access, EngineSide, PageSlot};
 
-use crate::{Layout, Metadata, Plane, PlaneProblem, Result};
+use crate::error::{PlaneProblem, Result};
+use crate::model::{Layout, Metadata, Plane};
 
 /// Where the engine keeps each plane: what a store reads and a restore writes.
 ///

@@ -3,8 +3,9 @@
 use std::collections::BTreeMap;
 use std::ops::Range;
 
-use crate::model::layout::Shape;
-use crate::{Error, Layout, Result};
+use super::Layout;
+use crate::error::{Error, Result};
+use crate::model::Shape;
 
 /// A stored checkpoint's description: enough to allocate for it before restoring.
 #[derive(Debug)]
@@ -27,9 +28,8 @@ impl Checkpoint {
         opaque: bool,
     ) -> Self {
         let mut planes = layout.planes().iter().zip(&sizes);
-        let has_logits = planes.any(|(plane, size)| {
-            plane.kind == crate::model::layout::Kind::Logits && size.is_some()
-        });
+        let has_logits =
+            planes.any(|(plane, size)| plane.kind == crate::model::Kind::Logits && size.is_some());
         let shape = Shape::checkpoint(layout, tokens.clone(), &sizes, opaque);
         Self { tokens, sizes, metadata, shape, has_logits }
     }

@@ -4,7 +4,7 @@ mod plane;
 mod ready;
 mod shape;
 
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
 use std::sync::Arc;
 
 use memra_core::Device;
@@ -14,7 +14,7 @@ pub use ready::Attention;
 use sha2::{Digest, Sha256};
 pub(crate) use shape::{Segment, Shape};
 
-use crate::{Error, Result};
+use crate::error::{Error, Result};
 
 /// A model's planes, and the size of the pages that their rows are stored in.
 ///
@@ -150,6 +150,11 @@ impl Layout {
     /// The devices that planes are on.
     pub fn devices(&self) -> &[Device] {
         &self.0.devices
+    }
+
+    /// The layers that planes belong to, in order.
+    pub(crate) fn layers(&self) -> BTreeSet<usize> {
+        self.planes().iter().map(|plane| plane.layer).collect()
     }
 
     pub(crate) fn page(&self) -> &Shape {

@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 
 use sha2::{Digest, Sha256};
 
-use crate::{Error, Result};
+use crate::error::{Error, Result};
 
 /// The identity of the weights that computed some state.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -80,6 +80,8 @@ pub struct Scope {
     pub(crate) owner: Arc<Owner>,
     /// Sorted, so that the order in which they were added does not matter.
     bindings: Vec<(usize, [u8; 32])>,
+    /// The tokens of each image that a hit may not end inside.
+    media: Vec<Range<usize>>,
 }
 
 /// A scope without its bindings: what one tree of the index belongs to.
@@ -112,7 +114,11 @@ impl Scope {
     pub(crate) fn first(model: Model, layout: [u8; 32], cache: CacheId) -> Self {
         let generation =
             Arc::new(Generation { model, layout, ended: AtomicBool::new(false), cache });
-        Self { owner: Owner::new(generation, String::new(), String::new()), bindings: Vec::new() }
+        Self {
+            owner: Owner::new(generation, String::new(), String::new()),
+            bindings: Vec::new(),
+            media: Vec::new(),
+        }
     }
 
     pub(crate) fn owner_in(
@@ -144,9 +150,22 @@ impl Scope {
         self.bind(b'm', position, digest.as_ref())
     }
 
+    /// Like [`media`](Self::media), for placeholders that attend to each other, as an image's do
+    /// in many models. They must be computed together, so a hit ends before them or after them.
+    pub fn media_span(mut self, tokens: Range<usize>, digest: impl AsRef<[u8]>) -> Self {
+        self.media.push(tokens.clone());
+        self.media(tokens.start, digest)
+    }
+
+    /// `position`, or the start of the media span that it is inside.
+    pub(crate) fn before_media(&self, position: usize) -> usize {
+        let inside = self.media.iter().filter(|span| span.start < position && position < span.end);
+        inside.map(|span| span.start).min().unwrap_or(position)
+    }
+
     fn owned_by(&self, tenant: String, namespace: String) -> Self {
         let owner = Owner::new(self.owner.generation.clone(), tenant, namespace);
-        Self { owner, bindings: self.bindings.clone() }
+        Self { owner, bindings: self.bindings.clone(), media: self.media.clone() }
     }
 
     fn bind(mut self, kind: u8, position: usize, digest: &[u8]) -> Self {
@@ -204,7 +223,7 @@ pub(crate) fn scope_name(
 }
 
 impl Generation {
-    /// Set and read under the book's lock, which orders it against every lookup and store.
+    /// Set and read under the index's lock, which orders it against every lookup and store.
     pub(crate) fn end(&self) {
         self.ended.store(true, Ordering::Relaxed);
     }

@@ -4,10 +4,10 @@ use std::fmt;
 
 use sha2::{Digest, Sha256};
 
-use crate::index::Key;
-use crate::index::hit::entries_to;
-use crate::tiering::read::Reader;
-use crate::{Checkpoint, Error, Lease, Result};
+use super::{Lease, Runtime};
+use crate::error::{Error, Result};
+use crate::model::{Checkpoint, Key};
+use crate::tiering::Reader;
 
 /// The SHA-256 of everything that makes up a hit. See [`Lease::audit_digest`].
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
@@ -30,21 +30,30 @@ impl Lease {
     /// It is the same from every tier and in every process. It blocks, takes 4 MiB of scratch, and
     /// runs at the speed of SHA-256. An entry that fails its check is dropped, and is an error.
     pub fn audit_digest(&self) -> Result<AuditDigest> {
-        let shared = &self.shared;
+        let Runtime { tiers, loader, .. } = &*self.runtime;
         let mut hash = Sha256::new_with_prefix(AuditDigest::VERSION);
         hash.update(self.scope.owner.name);
         hash.update((self.tokens() as u64).to_le_bytes());
-        let Some(hold) = &self.hold else { return Ok(AuditDigest(hash.finalize().into())) };
-        let book = shared.book.lock();
-        let (entries, mut described) = (entries_to(&book, hold.node), Vec::new());
-        for (id, entry) in book.tree.path(hold.node).into_iter().zip(&entries) {
-            describe(&mut described, &book.tree.key(id), entry.checkpoint.as_deref());
+        let Some(pin) = &self.pin else { return Ok(AuditDigest(hash.finalize().into())) };
+        let mut index = tiers.lock();
+        // A parked request's pages could otherwise leave the device while they are read.
+        let _pin = tiers.pin(&mut index, pin.node());
+        let (mut entries, mut described) = (index.entries_to(pin.node()), Vec::new());
+        for entry in &entries {
+            describe(
+                &mut described,
+                &index.describe(entry.node.id()).key.as_key(),
+                entry.checkpoint.as_deref(),
+            );
         }
-        drop(book);
+        let load = loader.load_of(&index, Some(pin.node()));
+        drop(index);
+        load.wait(None);
+        load.fill_in(&mut entries);
         hash.update(described);
         let mut reader = Reader::default();
         for entry in &entries {
-            let verified = reader.read(shared, entry, |bytes| {
+            let verified = reader.read(tiers, entry, |bytes| {
                 hash.update(bytes);
                 Ok(())
             })?;

@@ -1,97 +1,148 @@
-//! Finding a prompt's hit, and holding it.
+//! Finding a prompt's hit, keeping it, and waiting for it to load.
 
+mod matched;
+
+use std::future::poll_fn;
 use std::sync::Arc;
+use std::task::{Poll, ready};
+use std::time::Duration;
 
-use crate::index::hit::{Hit, Options};
-use crate::index::policy::Occasion;
-use crate::index::{Found, Index, NodeRef};
-use crate::request::runtime::{Pin, Runtime};
-use crate::{Cache, Checkpoint, Result, Scope};
+pub(super) use matched::{Hit, Matched, tokens_by_tier};
+
+use super::Runtime;
+use super::cursor::Cursor;
+use super::verdict::Verdict;
+use crate::index::{NodeRef, Occasion};
+use crate::model::{Checkpoint, Prompt, Scope};
+use crate::tiering::{Load, LoadStatus, Pin, after};
 
 /// The cached start of a prompt, which nothing evicts until the lease is dropped.
 ///
 /// A hit always leaves a token to compute, unless it ends at a checkpoint with logits. So it need not
 /// be whole pages: a cached prompt of 8,208 tokens hits 8,207.
+///
+/// Part of a hit may still be on its way from a lower tier. A scheduler [polls](Self::poll) the
+/// lease and restores once it is resident. Dropping it cancels the reads that nobody else wants.
 #[derive(Debug)]
 pub struct Lease {
-    pub(crate) shared: Arc<Runtime>,
-    pub(crate) scope: Scope,
-    pub(crate) prompt: Arc<[u32]>,
+    pub(super) runtime: Arc<Runtime>,
+    pub(super) scope: Scope,
+    /// For a parked request, only the tokens of its published pages.
+    pub(super) prompt: Arc<[u32]>,
     /// On the hit's last entry.
-    pub(crate) hold: Option<Pin>,
-    pub(crate) hit: Hit,
+    pub(super) pin: Option<Pin>,
+    pub(super) hit: Hit,
     /// The length that the engine was last given, and may have begun to compute from.
-    pub(crate) promised: usize,
-    options: Options,
+    pub(super) promised: usize,
+    matched: Matched,
     matched_tokens: usize,
+    pub(super) load: Load,
+    gave_up: bool,
+    pub(super) planned_checkpoints: Vec<usize>,
+    /// How many times every tier had been cleared when the request began.
+    pub(super) clears: u64,
+    /// A copying request's last restore, and how far it has stored.
+    pub(super) restore: Option<Arc<Verdict>>,
+    pub(super) cursor: Option<Cursor>,
 }
 
-impl Cache {
-    /// Finds the longest hit for `prompt`, and leases it. A miss is a lease of no tokens.
-    ///
-    /// It never waits for a device or a disk. What only the disk has starts on its way to the host
-    /// tier, and is part of the hit as far as that tier has room.
-    pub fn lookup(&self, scope: &Scope, prompt: &[u32]) -> Result<Lease> {
-        let (shared, prompt) = (&self.shared, self.prompt(scope, prompt)?);
-        shared.reap();
-        // Held until the lease is, so that what arrives quickly is not evicted first.
-        let _fetched = shared.fetch_from_disk(&prompt, None);
-        let mut book = shared.book();
-        let Found { last, pages, checkpoints } = book.find(&prompt);
-        let options = Options { prompt_tokens: prompt.tokens.len(), pages, checkpoints };
-        let hit = options.best(shared, usize::MAX);
-        let held = last.and_then(|last| {
-            book.pin(last);
-            let held = hit.last_entry(&book, last);
-            held.into_iter().for_each(|held| book.pin(held));
-            book.visit(Occasion::Lookup, last, held.filter(|_| hit.checkpoint.is_some()));
-            book.unpin(last);
-            held
+impl Runtime {
+    /// With a timeout, it also asks the remote tier.
+    pub(crate) fn lookup(self: &Arc<Self>, prompt: &Prompt<'_>, remote: Option<Duration>) -> Lease {
+        self.reap();
+        let mut lease = self.lease(prompt, prompt.tokens.into(), true);
+        tracing::trace!(prompt = prompt.tokens.len(), hit = lease.hit.tokens, "lookup");
+        if let Some(timeout) = remote {
+            lease.load = lease.load.and(self.loader.search(prompt, after(timeout), false));
+        }
+        lease
+    }
+
+    /// A `new` lookup is counted, and asks the disk.
+    fn lease(self: &Arc<Self>, prompt: &Prompt<'_>, tokens: Arc<[u32]>, new: bool) -> Lease {
+        let (clears, on_disk) =
+            (self.clears(), new.then(|| self.loader.find_locally(prompt)).flatten());
+        let best = |matched: &Matched| matched.best(prompt.scope, &self.rules, usize::MAX);
+        let mut index = self.tiers.lock();
+        let (mut last, mut matched) = Matched::find(&index, prompt);
+        let better = on_disk.filter(|candidate| candidate.beats(best(&matched).tokens));
+        let loading =
+            better.and_then(|candidate| self.loader.admit(&mut index, prompt, candidate, None));
+        if loading.is_some() {
+            (last, matched) = Matched::find(&index, prompt);
+        }
+        let hit = best(&matched);
+        let pin = last.and_then(|last| {
+            index.pin(last);
+            let pin = hit.last_entry(&index, last).map(|end| self.tiers.pin(&mut index, end));
+            index.visit(Occasion::Lookup, last, hit.checkpoint.as_ref().map(|(node, _)| node.id()));
+            index.unpin(last);
+            pin
         });
-        book.stats.lookups += 1;
-        book.stats.prompt_tokens += options.prompt_tokens as u64;
-        drop(book);
-        tracing::trace!(prompt = options.prompt_tokens, hit = hit.tokens, "lookup");
-        let (hold, matched_tokens) =
-            (held.map(|held| shared.hold(held)), pages * prompt.page_tokens);
-        Ok(Lease {
-            shared: shared.clone(),
-            scope: scope.clone(),
-            prompt: prompt.tokens.into(),
-            hold,
-            promised: hit.tokens,
-            hit,
-            options,
+        let load = self.loader.load_of(&index, pin.as_ref().map(Pin::node));
+        index.count(|counters| {
+            counters.lookups += u64::from(new);
+            counters.prompt_tokens += if new { tokens.len() as u64 } else { 0 };
+        });
+        drop((index, loading));
+        let matched_tokens = matched.pages * self.rules.page_tokens;
+        Lease {
             matched_tokens,
-        })
+            clears,
+            ..Lease::new(self, prompt.scope, tokens, pin, matched, load)
+        }
     }
 }
 
 impl Lease {
-    /// A lease on a parked request.
-    pub(crate) fn parked(
+    fn new(
+        runtime: &Arc<Runtime>,
         scope: &Scope,
-        hold: Pin,
-        node: NodeRef,
-        checkpoint: Arc<Checkpoint>,
+        prompt: Arc<[u32]>,
+        pin: Option<Pin>,
+        matched: Matched,
+        load: Load,
     ) -> Self {
-        let tokens = checkpoint.position();
-        let hit = Hit { tokens, pages: 0, checkpoint: Some((node, checkpoint.clone())) };
-        let options =
-            Options { prompt_tokens: usize::MAX, pages: 0, checkpoints: vec![(node, checkpoint)] };
+        let hit = matched.best(scope, &runtime.rules, usize::MAX);
         Self {
-            shared: hold.shared.clone(),
+            runtime: runtime.clone(),
             scope: scope.clone(),
-            prompt: Arc::new([]),
-            hold: Some(hold),
-            promised: tokens,
+            prompt,
+            pin,
+            promised: hit.tokens,
+            matched_tokens: hit.tokens,
             hit,
-            options,
-            matched_tokens: tokens,
+            matched,
+            load,
+            gave_up: false,
+            planned_checkpoints: Vec::new(),
+            clears: runtime.clears(),
+            restore: None,
+            cursor: None,
         }
     }
 
-    /// The length of the hit.
+    /// A lease on a parked request, whose published pages have `tokens`.
+    pub(super) fn parked(
+        runtime: &Arc<Runtime>,
+        scope: &Scope,
+        tokens: &[u32],
+        pin: Pin,
+        entry: (NodeRef, Arc<Checkpoint>),
+    ) -> Self {
+        let (position, pages) =
+            (entry.1.position(), entry.1.tokens.start / runtime.rules.page_tokens);
+        let matched =
+            Matched { prompt_tokens: usize::MAX, pages, checkpoints: vec![entry.clone()] };
+        Self {
+            hit: Hit { tokens: position, pages, checkpoint: Some(entry) },
+            promised: position,
+            matched_tokens: position,
+            ..Self::new(runtime, scope, tokens.into(), Some(pin), matched, runtime.loader.no_load())
+        }
+    }
+
+    /// The length of the hit. It can change until a load has [ended](Self::poll).
     pub fn tokens(&self) -> usize {
         self.hit.tokens
     }
@@ -101,7 +152,7 @@ impl Lease {
     /// If that is beyond the hit, other prompts share those tokens and no checkpoint covers them:
     /// it is a good place to store one.
     pub fn matched_tokens(&self) -> usize {
-        self.matched_tokens - self.matched_tokens % self.shared.layout.alignment()
+        self.matched_tokens - self.matched_tokens % self.runtime.rules.alignment
     }
 
     /// The checkpoint that the hit ends at, with the sizes to allocate before restoring.
@@ -109,35 +160,126 @@ impl Lease {
         self.hit.checkpoint.as_ref().map(|(_, checkpoint)| &**checkpoint)
     }
 
+    /// The positions in this prompt at which a checkpoint is worth storing, in order. End a pass of
+    /// the prefill at each, and store there. There are none unless the layout
+    /// [needs checkpoints](crate::Layout::needs_checkpoint).
+    ///
+    /// They are where the prompt leaves what others share, and the last position that its next turn
+    /// can hit. That turn will not repeat the last `dropped_suffix` tokens, such as a chat template's
+    /// opening of a reasoning block. Each position is aligned, and beyond the hit.
+    ///
+    /// The lease remembers them for [`Probe::upcoming_tokens`](super::Probe::upcoming_tokens).
+    pub fn plan_checkpoints(&mut self, dropped_suffix: usize) -> Vec<usize> {
+        let (rules, len) = (&self.runtime.rules, self.prompt.len());
+        let shared = self.matched_tokens.min(len.saturating_sub(rules.lookahead.max(1)));
+        let end = len.saturating_sub(dropped_suffix).saturating_sub(rules.lookahead);
+        let mut positions =
+            [shared, end].map(|limit| rules.boundary(&self.scope, limit, 1)).to_vec();
+        positions.retain(|&position| rules.needs_checkpoint && position > self.hit.tokens);
+        positions.sort_unstable();
+        positions.dedup();
+        self.planned_checkpoints.clone_from(&positions);
+        positions
+    }
+
+    /// Whether the whole hit is in the device and host tiers, so that restoring it will not block.
+    pub fn is_resident(&self) -> bool {
+        self.load.status() == LoadStatus::Resident
+    }
+
+    /// How far the hit has loaded. It never waits for a disk or a server.
+    ///
+    /// Once that is no longer [`LoadStatus::Loading`], the hit is what arrived, it is resident, and
+    /// it stays so until the lease is dropped. [`tokens`](Self::tokens) may then have changed.
+    pub fn poll(&mut self) -> LoadStatus {
+        loop {
+            let status = self.load.status();
+            self.gave_up |= status == LoadStatus::GaveUp;
+            match status {
+                LoadStatus::Loading => return status,
+                _ if self.load.has_grown() => {
+                    let (runtime, tokens) = (self.runtime.clone(), self.prompt.clone());
+                    let prompt =
+                        Prompt { scope: &self.scope, tokens: &tokens, rules: runtime.rules };
+                    let Self { pin, hit, matched, matched_tokens, load, .. } =
+                        runtime.lease(&prompt, tokens.clone(), false);
+                    (self.pin, self.promised, self.hit) = (pin, hit.tokens, hit);
+                    (self.matched, self.matched_tokens, self.load) =
+                        (matched, matched_tokens, load);
+                }
+                LoadStatus::GaveUp => _ = self.truncate(usize::MAX),
+                _ => return if self.gave_up { LoadStatus::GaveUp } else { status },
+            }
+        }
+    }
+
+    /// Blocks until [`poll`](Self::poll) would say that the load has ended, and says how.
+    pub fn wait(&mut self) -> LoadStatus {
+        loop {
+            self.load.wait(None);
+            match self.poll() {
+                LoadStatus::Loading => {}
+                ended => return ended,
+            }
+        }
+    }
+
+    /// Like [`wait`](Self::wait), on any executor. Dropping the future cancels nothing.
+    pub fn loaded(&mut self) -> impl Future<Output = LoadStatus> {
+        poll_fn(|context| {
+            loop {
+                ready!(self.load.poll(context));
+                match self.poll() {
+                    LoadStatus::Loading => {}
+                    ended => return Poll::Ready(ended),
+                }
+            }
+        })
+    }
+
     /// Cuts the lease to its longest hit of at most `tokens`, and returns that length.
     ///
-    /// It also lets go of whatever has been purged or has failed its check. Ranks with a cache each
-    /// agree on a length by cutting to the least of theirs until all are equal.
+    /// It also lets go of whatever has been purged or has failed its check, and stops asking the
+    /// remote tier. Ranks with a cache each agree on a length by cutting to the least of theirs
+    /// until all are equal.
     pub fn truncate(&mut self, tokens: usize) -> usize {
-        let shared = self.shared.clone();
-        let released = self.cut(&mut shared.book.lock(), tokens);
-        drop(released);
+        self.cut(tokens);
         self.promised = self.hit.tokens;
         self.hit.tokens
     }
 
-    /// Returns the hold if nothing is left, to be dropped once the book is unlocked.
-    #[must_use]
-    pub(crate) fn cut(&mut self, book: &mut Index, tokens: usize) -> Option<Pin> {
-        let hold = self.hold.as_mut()?;
-        let live = book.tree.ancestors(hold.node).find(|&id| book.tree[id].is_live());
-        self.options.pages = live.map_or(0, |id| book.tree[id].depth as usize);
-        self.options.checkpoints.retain(|(node, _)| book.tree.resolve(*node).is_some());
-        self.hit = self.options.best(&self.shared, tokens.min(self.hit.tokens));
-        match live.and_then(|live| self.hit.last_entry(book, live)) {
-            Some(last) => book.move_pin(std::mem::replace(&mut hold.node, last), last),
-            None => return self.hold.take(),
+    pub(super) fn cut(&mut self, tokens: usize) {
+        let Runtime { tiers, loader, rules, .. } = &*self.runtime;
+        let mut index = tiers.lock();
+        let live = self.pin.as_ref().and_then(|pin| index.last_live(pin.node()));
+        self.matched.pages = live.map_or(0, |id| index.depth(id));
+        self.matched.checkpoints.retain(|(node, _)| index.resolve(*node).is_some());
+        // A request can be parked where no other hit may end, so a checkpoint that stands is kept.
+        let stands =
+            |(node, _): &(NodeRef, _)| self.hit.tokens <= tokens && index.resolve(*node).is_some();
+        if !self.hit.checkpoint.as_ref().is_some_and(stands) {
+            self.hit = self.matched.best(&self.scope, rules, tokens.min(self.hit.tokens));
         }
-        None
+        let last = live.and_then(|live| self.hit.last_entry(&index, live));
+        let load = loader.load_of(&index, last);
+        self.pin.iter_mut().zip(last).for_each(|(pin, last)| pin.move_to(&mut index, last));
+        drop(index);
+        self.load = load;
+        self.pin.take_if(|_| last.is_none());
+    }
+
+    /// The nearest copy of each entry of the hit.
+    #[cfg(feature = "testing")]
+    pub(crate) fn entries(&self) -> (&crate::tiering::Tiers, Vec<crate::index::Entry>) {
+        let tiers = &self.runtime.tiers;
+        (
+            tiers,
+            self.pin.as_ref().map(|pin| tiers.lock().entries_to(pin.node())).unwrap_or_default(),
+        )
     }
 
     /// Whether the engine has no token left to compute.
-    pub(crate) fn is_whole_prompt(&self) -> bool {
-        self.hit.tokens == self.options.prompt_tokens
+    pub(super) fn is_whole_prompt(&self) -> bool {
+        self.hit.tokens == self.matched.prompt_tokens
     }
 }

@@ -1,43 +1,49 @@
 //! Asking what a prompt would hit, without holding it.
 
-use crate::index::hit::{Hit, entries_to, tokens_by_tier};
-use crate::{Cache, Result, Scope, Tier};
+use super::Runtime;
+use super::lease::{Matched, tokens_by_tier};
+use crate::index::{ByTier, Tier};
+use crate::model::Prompt;
 
 /// What a lookup would find.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Probe {
-    by_tier: [usize; 4],
+    by_tier: ByTier<usize, 4>,
+    upcoming: usize,
 }
 
 impl Probe {
     /// The length of the hit.
     pub fn tokens(&self) -> usize {
-        self.by_tier.iter().sum()
+        self.by_tier.0.iter().sum()
     }
 
     /// How many of those tokens would come from `tier`.
     pub fn tokens_from(&self, tier: Tier) -> usize {
-        self.by_tier[tier as usize]
+        self.by_tier[tier]
+    }
+
+    /// The length that the hit will have once the prefills under way have been published.
+    ///
+    /// While it is more than [`tokens`](Self::tokens), a request with a [`BlockTable`](super::BlockTable)
+    /// is computing part of this prompt, and a scheduler can wait for it instead of computing that
+    /// again. It falls back if that request is dropped or parked, or if its pages are refused.
+    pub fn upcoming_tokens(&self) -> usize {
+        self.upcoming
     }
 }
 
-impl Cache {
-    /// What [`lookup`](Self::lookup) would find now, for a scheduler. It pins nothing, counts
-    /// nothing and changes no eviction order.
-    pub fn probe(&self, scope: &Scope, prompt: &[u32]) -> Result<Probe> {
-        let prompt = self.prompt(scope, prompt)?;
-        let book = self.shared.book.lock();
-        let found = book.find(&prompt);
-        let (last, hit) = (found.last, Hit::best_of(&self.shared, &prompt, found));
+impl Runtime {
+    pub(crate) fn probe(&self, prompt: &Prompt<'_>) -> Probe {
+        let index = self.tiers.lock();
+        let (last, matched) = Matched::find(&index, prompt);
+        let hit = matched.best(prompt.scope, &self.rules, usize::MAX);
         let entries =
-            last.and_then(|last| hit.last_entry(&book, last)).map(|last| entries_to(&book, last));
-        drop(book);
+            last.and_then(|last| hit.last_entry(&index, last)).map(|last| index.entries_to(last));
+        drop(index);
         let mut by_tier =
-            tokens_by_tier(&entries.unwrap_or_default(), hit.tokens, prompt.page_tokens);
-        if let Some((disk, _)) = &self.shared.lower.disk {
-            by_tier[Tier::Disk as usize] +=
-                disk.probe(&self.shared, &prompt).saturating_sub(hit.tokens);
-        }
-        Ok(Probe { by_tier })
+            tokens_by_tier(&entries.unwrap_or_default(), hit.tokens, self.rules.page_tokens);
+        self.tiers.probe_below(prompt, &mut by_tier);
+        Probe { by_tier, upcoming: self.prefills.longest_hit(prompt, by_tier.0.iter().sum()) }
     }
 }

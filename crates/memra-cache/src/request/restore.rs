@@ -1,92 +1,76 @@
 //! Copying hits into the engine's memory, and verifying them.
+//!
+//! A restore goes through four states. Its entries are *loading* until a lower tier has delivered
+//! them, *resident* once it has, *copying* once the batch is launched, and *verified* when the
+//! job lands. What fits of a host hit is promoted first and read from the device, so that it
+//! crosses the link once.
 
-mod guard;
 mod landing;
+mod launch;
 mod layers;
-mod verdict;
 
-use std::collections::{BTreeSet, HashSet};
+use std::collections::HashSet;
 use std::sync::Arc;
-use std::sync::atomic::Ordering;
 
-use guard::Guard;
-pub(crate) use guard::{Dependency, Guards};
 use landing::Landing;
 pub use layers::Layers;
 use memra_core::{DeviceId, Stream};
-pub use verdict::Restored;
-pub(crate) use verdict::{Failure, Outcome, Verdict};
 
-use crate::index::hit::entries_to;
-use crate::memory::Located;
-use crate::memory::state::{Access, EngineSide};
-use crate::request::runtime::Runtime;
-use crate::transfer::launch::{Action, Launch, Way};
-use crate::{BlockTable, Cache, Error, Lease, Place, Result, Ticket};
+use super::guard::Guard;
+use super::table::SharedStreams;
+use super::verdict::Verdict;
+use super::{BlockTable, Lease, Restored, Runtime, Ticket};
+use crate::error::{Error, Result};
+use crate::index::{Batches, Entry, Tier};
+use crate::memory::{Access, Place};
+use crate::tiering::Holds;
 
 /// Several requests' restores, to go in one launch.
 ///
-/// Each needs memory of its own. Two that start in the same place are refused. Two that overlap only
-/// further on would both verify, and one be lost.
+/// Each needs memory of its own. Two that start in the same place, or have the same state plane,
+/// are refused. Two that overlap only further on would both verify, and one be lost.
 #[derive(Debug)]
 #[must_use = "nothing is restored until the batch is launched"]
 pub struct RestoreBatch<'a> {
-    shared: Arc<Runtime>,
+    runtime: Arc<Runtime>,
     requests: Vec<Request<'a>>,
-    /// Where the copying requests' memory starts.
-    memories: HashSet<(DeviceId, u64)>,
-    /// The batch of moves to wait for.
-    moved_in: u64,
+    /// Where the requests' memory starts, outside any pool.
+    origins: HashSet<(DeviceId, u64)>,
+    /// The moves that vacate the new blocks of paged requests.
+    vacating: Batches,
 }
 
 #[derive(Debug)]
 struct Request<'a> {
     place: Place<'a>,
-    /// A paged request's blocks.
-    table: Option<Vec<u32>>,
+    /// A paged request's blocks, and the streams that its table has been given.
+    table: Option<(Vec<u32>, SharedStreams)>,
+    /// What ties a copying request's stores to this restore.
+    guard: Option<Guard>,
     landing: Landing,
-}
-
-impl Cache {
-    /// Starts a batch of restores.
-    ///
-    /// ```
-    /// # use memra_cache::{Cache, Result, Scope, State};
-    /// # use memra_core::Stream;
-    /// # fn admit(cache: &Cache, scope: &Scope, requests: &[(Vec<u32>, State)], stream: &Stream) -> Result<()> {
-    /// let mut batch = cache.batch();
-    /// for (prompt, state) in requests {
-    ///     batch.add(&mut cache.lookup(scope, prompt)?, state)?; // the batch pins the hit too
-    /// }
-    /// for (restored, (prompt, _)) in batch.launch(stream)?.wait()?.iter().zip(requests) {
-    ///     let to_prefill = &prompt[restored.tokens()..];
-    /// }
-    /// # Ok(()) }
-    /// ```
-    pub fn batch<'a>(&self) -> RestoreBatch<'a> {
-        RestoreBatch::new(&self.shared)
-    }
 }
 
 impl Lease {
     /// Queues copying the hit into the engine's memory, behind the work on `streams`.
     ///
-    /// If part of the hit is still being read from a lower tier, this call blocks until it is.
+    /// This call blocks while part of the hit is still loading. To avoid that,
+    /// [`poll`](Self::poll) first.
     ///
     /// The memory is checked first, and the lease is still good after a refusal. The ticket tells
     /// how many tokens verified. Until then, whatever is computed from them is provisional, and a
-    /// [`store`](Cache::store) of it depends on the result. A host hit is then promoted.
+    /// [`store`](crate::Cache::store) of it depends on the result. A host hit is promoted on the way.
     pub fn restore<'a>(
         &mut self,
         place: impl Into<Place<'a>>,
         streams: impl AsRef<[Stream]>,
     ) -> Result<Ticket<Restored>> {
-        let mut batch = RestoreBatch::new(&self.shared);
+        let mut batch = RestoreBatch::new(&self.runtime);
         batch.add(self, place)?;
         batch.launch_one(streams.as_ref())
     }
 
-    /// Restores and waits. If a checkpoint fails its check, falls back to the one before it.
+    /// Restores and blocks until that has verified. If a checkpoint fails its check, falls back to
+    /// the one before it.
     ///
     /// Where checkpoints differ in size, the fall-back can be refused with
     /// [`PlaneProblem::Size`](crate::PlaneProblem::Size). The lease then tells the sizes to bind.
@@ -95,103 +79,152 @@ impl Lease {
         place: impl Into<Place<'a>>,
         streams: impl AsRef<[Stream]>,
     ) -> Result<Restored> {
-        let (place, mut failed) = (place.into(), None);
+        let (place, mut failure) = (place.into(), None);
         loop {
             let mut restored = self.restore(place, &streams)?.wait()?;
             if !restored.failed() || self.truncate(usize::MAX) <= restored.outcome.tokens() {
-                restored.outcome.failure = restored.outcome.failure.or(failed);
+                restored.outcome.failure = restored.outcome.failure.or(failure);
                 return Ok(restored);
             }
-            failed = restored.outcome.failure;
+            failure = restored.outcome.failure;
         }
     }
 
-    /// For a paged engine: turns the hit into a block table, and queues bringing it into the pool.
+    /// For a paged engine: makes a block table of the hit, and queues bringing it into the pool.
+    /// Drop the lease afterwards.
     ///
     /// Blocks that are already there are shared and only verified. `place` has the planes that are
-    /// not in the pool, or is [`Place::NONE`].
-    pub fn into_table<'a>(
-        self,
+    /// not in the pool, or is [`Place::NONE`]. After [`Error::NoRoom`] nothing has changed, and the
+    /// call can be made again. Like [`restore`](Self::restore), it blocks while the hit is loading.
+    pub fn restore_paged<'a>(
+        &mut self,
         place: impl Into<Place<'a>>,
         streams: impl AsRef<[Stream]>,
     ) -> Result<(BlockTable, Ticket<Restored>)> {
-        let mut batch = RestoreBatch::new(&self.shared);
-        let mut lease = self;
-        let table = batch.add_paged(&mut lease, place)?;
+        let mut batch = RestoreBatch::new(&self.runtime);
+        let table = batch.add_paged(self, place)?;
         Ok((table, batch.launch_one(streams.as_ref())?))
+    }
+
+    /// [`restore_paged`](Self::restore_paged), and then drops the lease, even after an error. For a
+    /// parked request, which has no other copy of its state, use that call instead.
+    pub fn into_table<'a>(
+        mut self,
+        place: impl Into<Place<'a>>,
+        streams: impl AsRef<[Stream]>,
+    ) -> Result<(BlockTable, Ticket<Restored>)> {
+        self.restore_paged(place, streams)
     }
 }
 
 impl<'a> RestoreBatch<'a> {
-    fn new(shared: &Arc<Runtime>) -> Self {
-        Self { shared: shared.clone(), requests: Vec::new(), memories: HashSet::new(), moved_in: 0 }
+    pub(crate) fn new(runtime: &Arc<Runtime>) -> Self {
+        Self {
+            runtime: runtime.clone(),
+            requests: Vec::new(),
+            origins: HashSet::new(),
+            vacating: Batches::default(),
+        }
     }
 
     /// Adds what [`Lease::restore`] would do. A refusal leaves the batch as it was.
     pub fn add(&mut self, lease: &mut Lease, place: impl Into<Place<'a>>) -> Result<()> {
-        let place = place.into();
-        let landing = self.plan(lease, place, None)?;
-        self.requests.push(Request { place, table: None, landing });
+        let (place, runtime) = (place.into(), self.runtime.clone());
+        let origins = self.check(lease, place, None)?;
+        let verdict = Arc::<Verdict>::default();
+        let guard = Guard::new(
+            &lease.scope,
+            &lease.prompt,
+            &runtime.tiers.memory.engine(place, None)?,
+            &verdict,
+        );
+        let landing = Landing::new(lease, &mut runtime.tiers.lock(), &verdict);
+        (lease.restore, lease.cursor) = (Some(verdict), None);
+        self.origins.extend(origins);
+        self.requests.push(Request { place, table: None, guard: Some(guard), landing });
         Ok(())
     }
 
-    /// Adds what [`Lease::into_table`] would do. A refusal leaves the batch as it was.
+    /// Adds what [`Lease::restore_paged`] would do. A refusal leaves the batch as it was.
     pub fn add_paged(
         &mut self,
         lease: &mut Lease,
         place: impl Into<Place<'a>>,
     ) -> Result<BlockTable> {
-        let place = place.into();
-        let mut landing = self.plan(lease, place, Some(&[]))?;
-        let (table, last_batch) = BlockTable::for_hit(lease, &landing.entries, &landing.verdict)?;
-        self.moved_in = self.moved_in.max(last_batch);
-        landing.blocks = Some((table.owned().clone(), table.blocks().to_vec()));
-        self.requests.push(Request { place, table: Some(table.blocks().to_vec()), landing });
+        let (place, runtime) = (place.into(), self.runtime.clone());
+        let origins = self.check(lease, place, Some(&[]))?;
+        runtime.reap();
+        let (verdict, blocks) =
+            (Arc::default(), lease.tokens().div_ceil(runtime.rules.page_tokens));
+        let in_pool =
+            |entries: &[Entry]| entries.iter().take_while(|entry| entry.is_device_page()).count();
+
+        let mut index = runtime.tiers.lock();
+        let mut landing = Landing::new(lease, &mut index, &verdict);
+        let missing = blocks - in_pool(&landing.entries);
+        if missing as u64 > index.available(Tier::Device) {
+            index.count(|counters| counters.refusals.full += 1);
+            drop(index);
+            return Err(runtime.no_blocks(missing));
+        }
+        // The pages go into the tree's own blocks, so that every request with this hit shares them.
+        landing.promote(&runtime, &mut index);
+        let shared = &landing.entries[..in_pool(&landing.entries)];
+        let own = index
+            .take_blocks(&lease.scope.owner.tenant, blocks - shared.len(), &mut self.vacating)
+            .expect("there is room");
+        own.iter().for_each(|&block| index.hold_again(Tier::Device, block));
+        let blocks: Vec<u32> = shared
+            .iter()
+            .filter_map(|entry| entry.frames.first())
+            .chain(own.iter().copied())
+            .collect();
+        let table = BlockTable::new(lease, &mut index, blocks.clone(), shared.len(), verdict);
+        drop(index);
+
+        landing.blocks = Some(Holds::own(&runtime.tiers, Tier::Device, own));
+        self.origins.extend(origins);
+        self.requests.push(Request {
+            place,
+            table: Some((blocks, table.streams())),
+            guard: None,
+            landing,
+        });
         Ok(table)
     }
 
-    fn plan(
-        &mut self,
+    /// Cuts the lease to what is still cached, checks that `place` can take that, and returns where
+    /// the memory that it would write starts.
+    fn check(
+        &self,
         lease: &mut Lease,
         place: Place<'_>,
         table: Option<&[u32]>,
-    ) -> Result<Landing> {
-        let shared = &self.shared;
-        if !Arc::ptr_eq(shared, &lease.shared) {
+    ) -> Result<Vec<(DeviceId, u64)>> {
+        if !Arc::ptr_eq(&self.runtime, &lease.runtime) {
             return Err(Error::Foreign("lease"));
         }
-        let engine = shared.engine(place, table)?;
-        let mut book = shared.book.lock();
-        let released = lease.cut(&mut book, usize::MAX);
-        let last = lease.hold.as_ref().map(|hold| hold.node);
-        let entries = last.map(|last| entries_to(&book, last)).unwrap_or_default();
-        let hold = last.inspect(|&last| book.pin(last)).map(|last| shared.hold(last));
-        drop((book, released));
+        let engine = self.runtime.tiers.memory.engine(place, table)?;
+        lease.cut(usize::MAX);
+        // A copying engine is given each page as it arrives, but a table needs all its blocks now.
+        if table.is_some() && !lease.is_resident() {
+            lease.load.wait(None);
+            lease.cut(usize::MAX);
+        }
         engine.check(
-            lease.hit.pages,
+            0..lease.hit.pages,
             lease.checkpoint(),
             Access::Write { logits: lease.is_whole_prompt() },
         )?;
-        let memory = engine.identity().filter(|_| table.is_none());
-        if !entries.is_empty() && memory.is_some_and(|memory| !self.memories.insert(memory)) {
+        let origins: Vec<_> = engine.origins().filter(|_| lease.pin.is_some()).collect();
+        if origins.iter().any(|origin| self.origins.contains(origin)) {
             return Err(Error::SameMemory);
         }
-        self.moved_in = entries.iter().map(|entry| entry.moved_in).fold(self.moved_in, u64::max);
-        let verdict = Arc::default();
-        let guard =
-            table.is_none().then(|| Guard::new(&lease.scope, &lease.prompt, &engine, &verdict));
-        Ok(Landing {
-            entries,
-            tokens: lease.tokens(),
-            promised: lease.promised,
-            hold,
-            verdict,
-            guard,
-            blocks: None,
-        })
+        Ok(origins)
     }
 
-    /// Queues the restores. The ticket has a result for each, in the order added.
+    /// Queues the restores. The ticket has a result for each, in the order added. It blocks while
+    /// any of the hits is still loading.
     pub fn launch(self, streams: impl AsRef<[Stream]>) -> Result<Ticket<Vec<Restored>>> {
         Ok(self.queue(streams.as_ref(), false, |restored| restored)?.1)
     }
@@ -209,90 +242,5 @@ impl<'a> RestoreBatch<'a> {
 
     fn launch_one(self, streams: &[Stream]) -> Result<Ticket<Restored>> {
         Ok(self.queue(streams, false, |mut restored| restored.swap_remove(0))?.1)
-    }
-
-    fn queue<T: Send + 'static>(
-        self,
-        streams: &[Stream],
-        by_layer: bool,
-        present: fn(Vec<Restored>) -> T,
-    ) -> Result<(Layers, Ticket<T>)> {
-        let (shared, streams) = (&self.shared, self.shared.streams(streams)?);
-        let sides = self
-            .requests
-            .iter()
-            .map(|request| shared.engine(request.place, request.table.as_deref()));
-        let sides = sides.collect::<Result<Vec<_>>>()?;
-        for Request { landing, .. } in &self.requests {
-            landing.verdict.overlapped.store(by_layer, Ordering::Release);
-            landing.blocks.iter().for_each(|(blocks, _)| blocks.used_on(&streams));
-        }
-        let mut layers = Layers::default();
-        let slots = self.requests.iter().map(|request| request.landing.entries.len()).sum();
-        let flight = if slots == 0 {
-            Default::default()
-        } else {
-            let after = shared.moves_through(self.moved_in)?;
-            let roots = sides.iter().flat_map(|side| side.roots());
-            shared.launch(&streams, slots, &after, roots, |launch| {
-                self.list(launch, &sides, by_layer.then_some(&mut layers))
-            })?
-        };
-        let landings = self.requests.into_iter().map(|request| request.landing).collect();
-        Ok((layers, landing::await_landing(&self.shared, flight, landings, present)))
-    }
-
-    fn list(
-        &self,
-        launch: &mut Launch<'_>,
-        sides: &[EngineSide<'_>],
-        layers: Option<&mut Layers>,
-    ) -> Result<()> {
-        let (shared, planes) = (&*self.shared, self.shared.layout.planes());
-        let page_slots: Vec<_> = sides.iter().map(EngineSide::page_slots).collect();
-        let (mut work, mut first_slot) = (Vec::new(), 0);
-        for (request, (side, parts)) in self.requests.iter().zip(sides.iter().zip(&page_slots)) {
-            let entries = &request.landing.entries;
-            let listed = match (parts, &layers) {
-                (Some(parts), None) => {
-                    launch.device_pages(shared, first_slot, entries, parts, Way::Restore)?
-                }
-                _ => 0,
-            };
-            for (slot, entry) in (first_slot..).zip(entries).skip(listed) {
-                let in_place = side.pool.is_some() && entry.is_device_page();
-                work.push((slot, entry, (side, parts), (!in_place).then(|| shared.locate(entry))));
-            }
-            first_slot += entries.len();
-        }
-        // Each change of direction is another launch.
-        work.sort_by_key(|(_, entry, ..)| entry.level as usize);
-        let list_layer = |launch: &mut Launch<'_>, layer: Option<usize>| -> Result<()> {
-            for (slot, entry, (side, parts), located) in &work {
-                // What has arrived from a lower tier goes up while the rest is read.
-                if shared.await_arrival(entry, || launch.mark().map(drop))?.is_none() {
-                    continue;
-                }
-                let action = located
-                    .as_ref()
-                    .map_or(Action::Sum, |located: &Located| Action::Restore(entry.level, located));
-                if let (Some(parts), None, None) = (parts, layer, &entry.checkpoint) {
-                    launch.page(*slot, entry.page, parts, action)?;
-                    continue;
-                }
-                let segments = shared.shape(entry.checkpoint.as_deref()).segments.iter();
-                let wanted = segments.filter(|segment| {
-                    layer.is_none_or(|layer| planes[segment.plane].layer == layer)
-                });
-                launch.segments(*slot, entry.page, wanted, side, action)?;
-            }
-            Ok(())
-        };
-        let Some(layers) = layers else { return list_layer(launch, None) };
-        for layer in planes.iter().map(|plane| plane.layer).collect::<BTreeSet<_>>() {
-            list_layer(launch, Some(layer))?;
-            layers.arrivals.insert(layer, launch.mark()?);
-        }
-        Ok(())
     }
 }

@@ -1,16 +1,25 @@
 //! Copying the engine's state into the cache.
 
+mod draft;
+mod park;
+
 use std::sync::{Arc, OnceLock};
 
 use memra_core::Stream;
+use memra_pinned::Checksum;
 
-use crate::index::node_map::NodeId;
-use crate::index::{Admitted, Key, Offer, Prompt, Refusal, Role};
-use crate::memory::state::{Access, EngineSide};
-use crate::request::restore::Dependency;
-use crate::request::runtime::{Entry, Pin, Runtime};
-use crate::transfer::launch::{Action, Flight, Launch, Way};
-use crate::{Cache, Error, Lease, Place, Result, Scope, Ticket, Tier};
+pub(super) use draft::{Draft, Outcome};
+
+use super::cursor::Cursor;
+use super::guard::Dependency;
+use super::prefills::Prefill;
+use super::{Lease, Runtime, Ticket};
+use crate::error::{Error, Result};
+use crate::index::Batches;
+use crate::memory::{EngineSide, Place};
+use crate::model::Prompt;
+use crate::tiering::{Spillers, Tiers};
+use crate::transfer::{Flight, Job, Launch, Route, Way};
 
 /// The result of a store.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -38,241 +47,167 @@ impl Stored {
     }
 }
 
-/// Entries that have their frames, and wait for their bytes.
-pub(crate) struct Draft {
-    pub(crate) hold: Pin,
-    pub(crate) fresh: Vec<Entry>,
-    /// The moves that must run before the frames are written.
-    last_batch: u64,
+/// One request's part of a store.
+pub(super) struct Store<'a> {
+    pub(super) engine: EngineSide<'a>,
+    pub(super) outcome: Outcome,
+    /// Restores that the state may have been computed from, and that have not been verified yet.
+    pub(super) dependencies: Vec<Dependency>,
+    /// Stays known to other requests until its pages show.
+    pub(super) prefill: Option<Arc<Prefill>>,
 }
 
-impl Cache {
-    /// Queues storing the state of `tokens`, behind the work on `streams`.
+impl Lease {
+    /// Like [`Cache::store`](crate::Cache::store), for the request that this lease was made for.
     ///
-    /// It copies the whole pages that the cache lacks, as many as fit. If a state, window or logits
-    /// plane is bound and the position is aligned, it stores a checkpoint too. Where a hit needs
-    /// that checkpoint and it cannot fit, nothing is stored or evicted.
-    ///
-    /// `tokens` ends with the layout's [lookahead](crate::Layout::lookahead): tokens that are known
-    /// and not yet consumed. Later work on the same streams may reuse the memory. The entries show
-    /// once the copy has run, whatever becomes of the ticket.
+    /// The lease remembers how far it has stored and keeps that pinned, so each call costs only its
+    /// new pages, however long the context is. `tokens` must go on from the hit and from earlier
+    /// calls, which is checked as for [`BlockTable::publish`](super::BlockTable::publish).
     pub fn store<'a>(
-        &self,
-        scope: &Scope,
+        &mut self,
         tokens: &[u32],
         place: impl Into<Place<'a>>,
         streams: impl AsRef<[Stream]>,
     ) -> Result<Ticket<Stored>> {
-        let (shared, prompt) = (&self.shared, self.prompt(scope, tokens)?);
-        let (engine, streams) =
-            (shared.engine(place.into(), None)?, shared.streams(streams.as_ref())?);
-        let verdict = shared.check_sound(shared.guards.dependencies(
-            scope,
-            tokens,
-            prompt.position(),
-            &engine,
-        ))?;
-        let draft = shared.draft(prompt, &engine, None)?;
-        shared.write(draft, &engine, &streams, verdict)
-    }
-
-    /// Queues saving a preempted request's whole state, partial page included, in the host tier.
-    ///
-    /// The ticket gives a lease, which resumes the request like any hit. Nothing else can hit it,
-    /// and its memory is freed with the lease. `position` is how many tokens the state has consumed.
-    pub fn park<'a>(
-        &self,
-        scope: &Scope,
-        position: usize,
-        place: impl Into<Place<'a>>,
-        streams: impl AsRef<[Stream]>,
-    ) -> Result<Ticket<Lease>> {
-        let shared = &self.shared;
-        let (engine, streams) =
-            (shared.engine(place.into(), None)?, shared.streams(streams.as_ref())?);
-        let verdict =
-            shared.check_sound(shared.guards.dependencies(scope, &[], position, &engine))?;
-        shared.park(scope, position, &engine, &streams, verdict)
+        let runtime = self.runtime.clone();
+        let (engine, streams) = (
+            runtime.tiers.memory.engine(place.into(), None)?,
+            runtime.tiers.devices.streams(streams.as_ref())?,
+        );
+        let restore = self.restore.iter().filter(|verdict| !verdict.is_harmless());
+        let dependencies = runtime.check_sound(restore.map(Dependency::on).collect())?;
+        if self.cursor.is_none() {
+            self.cut(usize::MAX);
+            self.cursor = Some(Cursor::after(self, &mut runtime.tiers.lock(), self.hit.pages));
+        }
+        let (prompt, cursor) =
+            (runtime.prompt(&self.scope, tokens)?, self.cursor.as_mut().expect("it was just set"));
+        cursor.check(&prompt)?;
+        runtime.reap();
+        let outcome = runtime.draft(&prompt, &engine, Some(cursor))?;
+        let store = Store { engine, outcome, dependencies, prefill: None };
+        Ok(runtime.write(vec![store], &streams, Vec::new(), |stored| stored[0])?.1)
     }
 }
 
 impl Runtime {
-    /// Checks the engine's memory, then makes room. `None` if the model has been reloaded, or if
-    /// the page that a block table `builds_on` has been dropped: its blocks are that page's still.
-    pub(crate) fn draft(
+    pub(crate) fn store(
         &self,
-        prompt: Prompt<'_>,
-        engine: &EngineSide<'_>,
-        builds_on: Option<NodeId>,
-    ) -> Result<Option<Draft>> {
-        let (layout, position) = (&self.layout, prompt.position());
-        let aligned = position > 0 && position.is_multiple_of(layout.alignment());
-        let checkpoint = engine
-            .checkpoint(prompt.pages() * prompt.page_tokens..position, false)?
-            .filter(|_| aligned);
-        engine.check(prompt.pages(), checkpoint.as_ref(), Access::Read)?;
-        let offer = Offer {
-            prompt,
-            all_or_nothing: layout.needs_checkpoint() && checkpoint.is_some(),
-            checkpoint: checkpoint.map(|checkpoint| {
-                let cost = self
-                    .memory
-                    .grid
-                    .cost(&checkpoint, prompt.checkpoint_key(position).tokens.len());
-                (Arc::new(checkpoint), cost)
-            }),
-            blocks: engine.pool.map(|(_, table)| table),
-            reply_tokens: engine.place.state.map_or(0, |state| state.reply_tokens),
-        };
-        self.reap();
-        let mut book = self.book();
-        if builds_on.is_some_and(|page| !book.tree[page].is_live()) {
-            return Ok(None);
-        }
-        let Ok(Admitted { last, fresh }) = book.admit(&offer) else { return Ok(None) };
-        let fresh = fresh.into_iter().map(|id| Entry::nearest(&book, id)).collect();
-        Ok(Some(Draft { hold: self.hold(last), fresh, last_batch: book.seal() }))
-    }
-
-    /// Queues filling a draft, and publishes it when that has run and `verdict` is good.
-    pub(crate) fn write(
-        &self,
-        draft: Option<Draft>,
-        engine: &EngineSide<'_>,
+        prompt: &Prompt<'_>,
+        place: Place<'_>,
         streams: &[Stream],
-        verdict: Vec<Dependency>,
     ) -> Result<Ticket<Stored>> {
-        let Some(draft) = draft else { return Ok(Ticket::ready(Stored::default())) };
-        self.fill(draft, engine, streams, verdict, Ok)
-    }
-
-    pub(crate) fn park(
-        &self,
-        scope: &Scope,
-        position: usize,
-        engine: &EngineSide<'_>,
-        streams: &[Stream],
-        verdict: Vec<Dependency>,
-    ) -> Result<Ticket<Lease>> {
-        scope.check(&self.id)?;
-        Error::check_limit("a parked request's length in tokens", position, Self::MAX_TOKENS)?;
-        let checkpoint = Arc::new(engine.checkpoint(0..position, true)?.expect("it was wanted"));
-        engine.check(0, Some(&checkpoint), Access::Read)?;
-        let cost = self.memory.grid.cost(&checkpoint, 0);
+        let (engine, streams) =
+            (self.tiers.memory.engine(place, None)?, self.tiers.devices.streams(streams)?);
+        let dependencies =
+            self.guards.dependencies(prompt.scope, prompt.tokens, prompt.position(), &engine);
+        let dependencies = self.check_sound(dependencies)?;
         self.reap();
-        let mut book = self.book();
-        let admitted = book.pin_root(&scope.owner).and_then(|root| {
-            let special = Some((Some(checkpoint.clone()), cost));
-            book.admit_to_host(root, &Key::bare(Role::Parked, &[]), special)
-                .inspect_err(|_| book.unpin(root))
-        });
-        let id = admitted.map_err(|why| match why {
-            Refusal::Stale => Error::Stale,
-            Refusal::Full | Refusal::Quota => Error::NoRoom { tier: Tier::Host, bytes: cost.bytes },
-        })?;
-        book.pin(id);
-        let lease = Lease::parked(scope, self.hold(id), book.tree.reference(id), checkpoint);
-        let draft = Draft {
-            hold: self.hold(id),
-            fresh: vec![Entry::nearest(&book, id)],
-            last_batch: book.seal(),
+        let store = Store {
+            engine,
+            outcome: self.draft(prompt, &engine, None)?,
+            dependencies,
+            prefill: None,
         };
-        drop(book);
-        self.fill(draft, engine, streams, verdict, move |_| Ok(lease))
+        Ok(self.write(vec![store], &streams, Vec::new(), |stored| stored[0])?.1)
     }
 
-    fn fill<T: 'static>(
+    /// Queues filling the stores' drafts in one launch. Each is published once that has run, the
+    /// `earlier` jobs have been settled, and the restores that it depends on have verified.
+    pub(super) fn write<T: Send + 'static>(
         &self,
-        draft: Draft,
-        engine: &EngineSide<'_>,
+        stores: Vec<Store<'_>>,
         streams: &[Stream],
-        verdict: Vec<Dependency>,
-        present: impl FnOnce(Stored) -> Result<T> + Send + 'static,
-    ) -> Result<Ticket<T>> {
-        let flight = self.copy_in(&draft, engine, streams).inspect_err(|_| self.abandon(&draft))?;
-        let (shared, result) = (draft.hold.shared.clone(), Arc::new(OnceLock::new()));
-        let (pending, landed) = (
-            verdict.iter().flat_map(|on| on.verdict.pending()).cloned().collect::<Vec<_>>(),
-            result.clone(),
-        );
-        let job = self.start_job(flight, &pending, move |shared, checksums| {
-            verdict.iter().filter_map(|on| on.verdict.job.get()).for_each(|job| job.settle(shared));
-            let sound = verdict.iter().all(|on| on.is_sound() == Some(true));
-            let Some(checksums) = checksums.filter(|_| sound) else {
-                return shared.abandon(&draft);
+        mut earlier: Vec<Arc<Job>>,
+        present: impl FnOnce(Vec<Stored>) -> T + Send + 'static,
+    ) -> Result<(Option<Arc<Job>>, Ticket<T>)> {
+        let done = |store: &Store<'_>| match store.outcome {
+            Outcome::Done(stored) if store.dependencies.is_empty() => Some(stored),
+            _ => None,
+        };
+        if let Some(stored) = stores.iter().map(done).collect() {
+            return Ok((None, Ticket::ready(present(stored))));
+        }
+        let drafts = || stores.iter().filter_map(|store| store.outcome.draft());
+        let flight = self
+            .copy_in(&stores, streams)
+            .inspect_err(|_| drafts().for_each(|draft| draft.abandon(&self.tiers)))?;
+        let dependencies = stores.iter().flat_map(|store| &store.dependencies);
+        earlier.extend(dependencies.filter_map(|restore| restore.verdict.job.get().cloned()));
+        let stores: Vec<_> = stores
+            .into_iter()
+            .map(|store| (store.outcome, store.dependencies, store.prefill))
+            .collect();
+
+        let (tiers, spillers, results) =
+            (self.tiers.clone(), self.spillers.clone(), Arc::new(OnceLock::new()));
+        let landed = results.clone();
+        let job = self.jobs.start(&self.tiers.devices, flight, earlier, move |checksums| {
+            let mut checksums = checksums.as_deref();
+            let land = |(outcome, dependencies, _prefill): (Outcome, Vec<Dependency>, _)| {
+                let slots = outcome.draft().map_or(0, |draft| draft.fresh.len());
+                let ours = checksums.as_mut().and_then(|rest| rest.split_off(..slots));
+                let sound = dependencies.iter().all(|restore| restore.is_sound() == Some(true));
+                land(&tiers, &spillers, outcome, ours, sound)
             };
-            let mut book = shared.book();
-            let mut new_entries = 0;
-            for (entry, checksum) in draft.fresh.iter().zip(checksums) {
-                if let Some(id) = book.tree.resolve(entry.node) {
-                    book.tree[id].own_work = true;
-                    new_entries += usize::from(book.publish(id, checksum));
-                }
-            }
-            let last = Some(&book.tree[draft.hold.node]).filter(|last| last.is_live());
-            let checkpoint =
-                last.and_then(|last| last.checkpoint()).map(|checkpoint| checkpoint.position());
-            let tokens = checkpoint.unwrap_or(
-                last.map_or(0, |last| last.depth as usize * shared.layout.page_tokens()),
-            );
-            let to_spill = last
-                .is_some_and(|last| matches!(last.role, Role::Page | Role::Checkpoint))
-                .then(|| book.tree.reference(draft.hold.node));
-            drop(book);
-            to_spill.into_iter().for_each(|last| shared.spill(last));
-            tracing::debug!(tokens, new_entries, "a store landed");
-            let _ = landed.set(Stored { tokens, checkpoint: checkpoint.is_some(), new_entries });
+            let stored: Vec<_> = stores.into_iter().map(land).collect();
+            let _ = landed.set(stored.into_iter().collect::<Option<Vec<_>>>());
         });
-        Ok(Ticket::new(job.completions.clone(), move |landed| {
-            shared.collect(&job);
-            landed?;
-            shared.check_alive()?;
-            present(*result.get().ok_or_else(|| shared.refuse_unverified())?)
-        }))
+        let ticket = job
+            .clone()
+            .ticket(move || results.get().cloned().flatten().map(present).ok_or(Error::Unverified));
+        Ok((Some(job), ticket))
     }
 
-    fn copy_in(
-        &self,
-        draft: &Draft,
-        engine: &EngineSide<'_>,
-        streams: &[Stream],
-    ) -> Result<Flight> {
-        if draft.fresh.is_empty() {
+    fn copy_in(&self, stores: &[Store<'_>], streams: &[Stream]) -> Result<Flight> {
+        let fresh = || {
+            stores.iter().filter_map(|store| Some((store.engine, &store.outcome.draft()?.fresh)))
+        };
+        let (slots, mut moves) =
+            (fresh().map(|(_, entries)| entries.len()).sum(), Batches::default());
+        if slots == 0 {
             return Ok(Flight::default());
         }
-        let page_slots = engine.page_slots();
-        let list = |launch: &mut Launch<'_>| -> Result<()> {
-            let listed = page_slots.as_ref().map_or(Ok(0), |parts| {
-                launch.device_pages(self, 0, &draft.fresh, parts, Way::Store)
-            })?;
-            for (slot, entry) in draft.fresh.iter().enumerate().skip(listed) {
-                let in_place = engine.pool.is_some() && entry.is_device_page();
-                let located = (!in_place).then(|| self.locate(entry));
-                let action = located
-                    .as_ref()
-                    .map_or(Action::Sum, |located| Action::Store(entry.level, located));
-                if let (Some(parts), None) = (&page_slots, &entry.checkpoint) {
-                    launch.page(slot, entry.page, parts, action)?;
-                    continue;
-                }
-                let segments = self.shape(entry.checkpoint.as_deref()).segments.iter();
-                launch.segments(slot, entry.page, segments, engine, action)?;
+        // A pool's new pages are in blocks that the table has waited for already.
+        let written = fresh().flat_map(|(engine, entries)| {
+            entries.iter().filter(move |entry| engine.pool.is_none() || !entry.is_device_page())
+        });
+        written.for_each(|entry| moves.add(&entry.after));
+        let list = |launch: &mut Launch<'_>| {
+            let mut first_slot = 0;
+            for (engine, entries) in fresh() {
+                launch.entries(
+                    &Route::new(&self.tiers.memory, engine, Way::Store),
+                    first_slot,
+                    entries,
+                    None,
+                )?;
+                first_slot += entries.len();
             }
             Ok(())
         };
-        self.launch(
-            streams,
-            draft.fresh.len(),
-            &self.moves_through(draft.last_batch)?,
-            engine.roots(),
-            list,
-        )
+        let roots = self.tiers.memory.roots(fresh().map(|(engine, _)| engine));
+        self.tiers.devices.launch(streams, slots, &self.tiers.after_moves(&moves)?, roots, list)
     }
+}
 
-    fn abandon(&self, draft: &Draft) {
-        let mut book = self.book();
-        if let Some(first) = draft.fresh.first().and_then(|first| book.tree.resolve(first.node)) {
-            book.discard(first);
+/// Publishes one request's entries. `None` if it is not `sound`, or if a device was lost.
+fn land(
+    tiers: &Tiers,
+    spillers: &Spillers,
+    outcome: Outcome,
+    checksums: Option<&[Checksum]>,
+    sound: bool,
+) -> Option<Stored> {
+    if !sound {
+        tiers.lock().count(|counters| counters.refusals.unverified += 1);
+    }
+    match (outcome, checksums.filter(|_| sound)) {
+        (Outcome::Done(stored), checksums) => checksums.map(|_| stored),
+        (Outcome::Draft(draft), Some(checksums)) => Some(draft.publish(tiers, spillers, checksums)),
+        (Outcome::Draft(draft), None) => {
+            draft.abandon(tiers);
+            None
         }
     }
 }

@@ -23,6 +23,12 @@ impl Stats {
             ("prompt_tokens_total", "Tokens looked up.", self.prompt_tokens),
             ("promotions_total", "Entries copied from the host to the device.", self.promotions),
             ("demotions_total", "Entries copied from the device to the host.", self.demotions),
+            ("written_ahead_total", "Demotions made ahead of need.", self.written_ahead),
+            (
+                "stores_without_checkpoint_total",
+                "Stores that lacked a needed checkpoint.",
+                self.stores_without_checkpoint,
+            ),
             ("checksum_failures_total", "Entries that failed their check.", self.checksum_failures),
         ] {
             family(&mut text, name, help, [(Vec::new(), value)]);
@@ -44,6 +50,16 @@ impl Stats {
             })
         });
         family(&mut text, "tenant_bytes", "Bytes charged to the tenant.", samples);
+        let samples = self
+            .running_blocks
+            .iter()
+            .map(|(tenant, &blocks)| (vec![("tenant", tenant.clone())], blocks));
+        family(
+            &mut text,
+            "tenant_running_blocks",
+            "Blocks that its requests keep in the pool.",
+            samples,
+        );
         text
     }
 }

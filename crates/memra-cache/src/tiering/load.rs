@@ -1,275 +1,257 @@
-//! Bringing entries from a lower tier into the host tier.
+//! Brings entries from a lower tier into the host tier.
+//!
+//! An entry gets its frames at once and can be hit while it loads. The reads keep nothing pinned
+//! until their turn comes, so when the last lease on an entry is dropped, the entry is discarded
+//! and its read is skipped.
 
-use std::sync::Arc;
-use std::sync::atomic::Ordering;
-use std::thread;
+mod reads;
+mod status;
+mod threads;
+
+use std::collections::HashMap;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
-use crossbeam_channel::{Receiver, Sender, TryRecvError, bounded, unbounded};
-use memra_pinned::Checksum;
+use parking_lot::Mutex;
 
-use super::lower::after;
-use crate::format::{Flaw, Header, Name};
-use crate::index::node_map::NodeId;
-use crate::index::policy::Occasion;
-use crate::index::{Key, Level, Prompt, Status};
-use crate::request::runtime::{Entry, Pin, Runtime};
-use crate::{Cache, Checkpoint, Error, Result, Scope, Tier};
+pub(crate) use reads::Arrival;
+use reads::Reads;
+pub use status::LoadStatus;
+pub(crate) use status::{Load, Search};
+use status::{Signal, Sought};
+use threads::{Timer, Workers};
 
-const THREADS: usize = 4;
+use super::{Pin, Tiers};
+use crate::backend::{Backend, Match, Query, after};
+use crate::error::Result;
+use crate::index::{Index, NodeId, NodeRef, Occasion};
+use crate::model::Prompt;
 
-/// Threads that read, in the order asked. They end when this is dropped.
-pub(crate) struct Workers(Sender<Box<dyn FnOnce() + Send>>);
+/// Starts loads, and owns the threads that serve them.
+pub(crate) struct Loader {
+    tiers: Arc<Tiers>,
+    /// For each of the tiers' back ends.
+    workers: Vec<Workers>,
+    timer: Option<Timer>,
+    progress: Arc<Progress>,
+    /// How long a load from a local tier may take.
+    timeout: Duration,
+    /// Lets a load notice that what it found may have been purged since.
+    purges: AtomicU64,
+}
 
-impl Workers {
-    pub(crate) fn start(name: &str) -> Result<Self> {
-        let (tasks, inbox) = unbounded::<Box<dyn FnOnce() + Send>>();
-        for inbox in std::iter::repeat_n(inbox, THREADS) {
-            let serve = move || inbox.into_iter().for_each(|task| task());
-            thread::Builder::new()
-                .name(name.to_owned())
-                .spawn(serve)
-                .map_err(Error::io("start a thread"))?;
-        }
-        Ok(Self(tasks))
+/// Which entries are on their way, and a signal for whoever waits for one.
+#[derive(Default)]
+struct Progress {
+    /// Changed only under the index's lock.
+    arrivals: Mutex<HashMap<NodeRef, Arrival, foldhash::fast::RandomState>>,
+    signal: Signal,
+}
+
+/// A lower tier's hit, and how many purges there had been before it was found.
+pub(crate) struct Candidate {
+    backend: usize,
+    found: Match,
+    purges: u64,
+}
+
+impl Loader {
+    pub(crate) fn start(tiers: &Arc<Tiers>, timeout: Duration) -> Result<Arc<Self>> {
+        let workers = tiers.backends.iter().map(|backend| Workers::start(backend.tier()));
+        Ok(Arc::new(Self {
+            tiers: tiers.clone(),
+            workers: workers.collect::<Result<_>>()?,
+            timer: (!tiers.backends.is_empty()).then(Timer::start).transpose()?,
+            progress: Arc::default(),
+            timeout,
+            purges: AtomicU64::new(0),
+        }))
     }
 
-    pub(crate) fn run(&self, task: impl FnOnce() + Send + 'static) {
-        let _ = self.0.send(Box::new(task));
-    }
-}
-
-/// What a lower tier has of a prompt, if that is a better hit than memory has.
-pub(crate) struct Wanted {
-    pub(crate) tier: Tier,
-    /// From the prompt's first page.
-    pub(crate) pages: Vec<Name>,
-    pub(crate) checkpoint: Option<(Name, Arc<Checkpoint>)>,
-    /// The count of purges before the tier was asked.
-    pub(crate) purges: u64,
-}
-
-/// An entry that has its host frames and waits for its bytes. Dropped unfilled, it is discarded.
-pub(crate) struct Arrival {
-    pub(crate) name: Name,
-    pub(crate) entry: Entry,
-    shared: Arc<Runtime>,
-    /// Pinned until the arrival is dropped.
-    id: NodeId,
-    /// The moves that must run before the frames are written.
-    last_batch: u64,
-    checksum: Option<Checksum>,
-    _prefetch: Option<Sender<()>>,
-}
-
-/// A [`prefetch`](Cache::prefetch) under way. Dropping it does not stop it.
-#[derive(Debug)]
-pub struct Prefetch {
-    /// Disconnects when the last task ends.
-    tasks: Receiver<()>,
-    deadline: Instant,
-}
-
-impl Prefetch {
-    /// Whether it has ended, or its time is up.
-    pub fn is_done(&self) -> bool {
-        self.tasks.try_recv() == Err(TryRecvError::Disconnected) || Instant::now() >= self.deadline
+    /// Purges the lower tiers. Call it between two purges of the index: the first stops writes,
+    /// and the second drops what was being loaded.
+    pub(crate) fn purge(&self, tenant: Option<&str>) -> Result<()> {
+        let purge = |backend: &Arc<dyn Backend>| backend.purge(tenant, after(self.timeout));
+        let purged = self.tiers.backends.iter().map(purge).fold(Ok(()), Result::and);
+        self.purges.fetch_add(1, Ordering::SeqCst);
+        purged
     }
 
-    /// Blocks until [`is_done`](Self::is_done).
-    pub fn wait(self) {
-        let _ = self.tasks.recv_deadline(self.deadline);
+    /// The hit in the tier that can be asked without waiting, if there is one.
+    pub(crate) fn find_locally(&self, prompt: &Prompt<'_>) -> Option<Candidate> {
+        let backend = self.tiers.backends.iter().position(|backend| backend.is_local())?;
+        self.find(backend, prompt, (0, 0), after(self.timeout)).ok()?
     }
-}
 
-impl Cache {
-    /// Starts bringing the longest hit for `prompt` from the disk and remote tiers into the host
-    /// tier, for a later [`lookup`](Self::lookup). The remote tier is given up on after `timeout`.
+    fn find(
+        &self,
+        backend: usize,
+        prompt: &Prompt<'_>,
+        resident: (usize, usize),
+        deadline: Instant,
+    ) -> Result<Option<Candidate>> {
+        let (purges, (resident_pages, resident_tokens)) =
+            (self.purges.load(Ordering::SeqCst), resident);
+        let query = Query {
+            prompt: *prompt,
+            resident_pages,
+            resident_tokens,
+            now: self.tiers.now(),
+            deadline,
+        };
+        let backend_ref = self.tiers.backends[backend].clone();
+        let tier = backend_ref.tier();
+        let found =
+            backend_ref.find(&query).inspect_err(|error| self.tiers.count_error(tier, error))?;
+        Ok(found.map(|found| Candidate { backend, found, purges }))
+    }
+
+    /// Makes room in the host tier for what memory lacks of a hit, as far as it fits, and starts
+    /// reading it. Returns a pin on the last entry, which keeps the reads going.
     ///
-    /// A lookup finds the disk by itself, but only a prefetch asks the remote tier.
-    pub fn prefetch(&self, scope: &Scope, prompt: &[u32], timeout: Duration) -> Result<Prefetch> {
-        let (shared, prompt) = (&self.shared, self.prompt(scope, prompt)?);
-        let ((waiter, tasks), deadline) = (bounded(0), after(timeout));
-        shared.fetch_from_disk(&prompt, Some(&waiter));
-        if let Some((remote, workers)) = &shared.lower.remote {
-            let (shared, remote, scope, tokens) =
-                (shared.clone(), remote.clone(), scope.clone(), prompt.tokens.to_vec());
-            workers.run(move || {
-                let prompt = Prompt::new(&shared.layout, &scope, &tokens);
-                if let Err(error) = remote.fetch(&shared, &prompt, deadline, &waiter) {
-                    shared.count_error(Tier::Remote, &error);
-                }
-            });
-        }
-        Ok(Prefetch { tasks, deadline })
-    }
-}
-
-impl Runtime {
-    /// Starts reading what the disk can add to the prompt's hit, and returns a hold on it.
-    pub(crate) fn fetch_from_disk(
+    /// The reads are given up at `deadline`, or with none, after the cache's own timeout.
+    pub(crate) fn admit(
         &self,
+        index: &mut Index,
         prompt: &Prompt<'_>,
-        waiter: Option<&Sender<()>>,
+        candidate: Candidate,
+        deadline: Option<Instant>,
     ) -> Option<Pin> {
-        let (disk, workers) = self.lower.disk.as_ref()?;
-        let arrivals =
-            self.expect(prompt, disk.find(self, prompt, self.resident_tokens(prompt))?, waiter);
-        let last = arrivals.last()?.id;
-        self.book.lock().pin(last);
-        for arrival in arrivals {
-            let disk = disk.clone();
-            workers.run(move || {
-                arrival.fill(|shared, arrival, memory| disk.read(shared, arrival, memory))
-            });
+        let Candidate { backend, found: Match { pages, checkpoint, records, .. }, purges } =
+            candidate;
+        let root = (purges == self.purges.load(Ordering::SeqCst))
+            .then(|| index.pin_root(&prompt.scope.owner).ok())??;
+        let mut last = index.descend(root, prompt, pages.len());
+        index.move_pin(root, last);
+
+        let (known, grid) = (index.depth(last), &self.tiers.memory.grid);
+        let checkpoint = checkpoint.map(|(name, checkpoint)| {
+            let key = prompt.checkpoint_key(checkpoint.position());
+            (name, key, grid.body(Some(checkpoint), key.tokens.len()))
+        });
+        let checkpoint = checkpoint
+            .filter(|(_, key, _)| known < pages.len() || index.child(last, key).is_none());
+        let pages = (known..pages.len())
+            .map(|page| (pages[page], prompt.page_key(page), grid.body(None, 0)));
+        let mut missing: Vec<_> = pages.chain(checkpoint).collect();
+        let fitting = index.fit_on_host(last, missing.iter().map(|(.., body)| body.cost));
+        if fitting < missing.len() {
+            missing.truncate(if prompt.rules.needs_checkpoint { 0 } else { fitting });
         }
-        Some(self.hold(last))
+
+        let tier = self.tiers.backends[backend].tier();
+        let admit = |(name, key, body)| {
+            last = index.admit_to_host(last, &key, &body).expect("there is room");
+            index.start_loading(last, tier);
+            (name, index.entry(last))
+        };
+        let entries: Vec<_> = missing.into_iter().map(admit).collect();
+        if !entries.is_empty() {
+            let deadline = deadline.unwrap_or_else(|| after(self.timeout));
+            let reads = Reads::new(&self.tiers, &self.progress, records, entries, deadline);
+            self.timer.iter().for_each(|timer| timer.set(deadline, Arc::downgrade(&reads) as _));
+            self.workers[backend].push(reads);
+        }
+        Some(self.tiers.own_pin(last))
     }
 
-    pub(crate) fn purges(&self) -> u64 {
-        self.lower.purges.load(Ordering::SeqCst)
+    /// What is still on its way of the entries up to `last`, which is pinned.
+    pub(crate) fn load_of(&self, index: &Index, last: Option<NodeId>) -> Load {
+        let arrivals = self.progress.arrivals.lock();
+        let path = last
+            .filter(|_| !arrivals.is_empty())
+            .into_iter()
+            .flat_map(|last| index.ancestors(last));
+        let loading = path
+            .filter(|&id| index.is_loading(id))
+            .filter_map(|id| arrivals.get(&index.reference(id)));
+        Load::new(&self.progress, loading.cloned().collect())
     }
 
-    /// Makes room in the host tier for what memory lacks of `wanted`, as far as it fits.
-    pub(crate) fn expect(
+    /// A load with nothing to wait for.
+    pub(crate) fn no_load(&self) -> Load {
+        Load::new(&self.progress, Vec::new())
+    }
+
+    /// Starts loading the local tier's hit, to go on though nobody waits for it.
+    pub(crate) fn prefetch(&self, prompt: &Prompt<'_>) -> Load {
+        let candidate = self.find_locally(prompt);
+        let (load, _pin) = self.load(prompt, candidate, None, true);
+        load
+    }
+
+    /// Admits `candidate` if it beats the resident hit, and pins whichever is best. A `detached`
+    /// load counts as a use, and keeps its own entries pinned until they have arrived.
+    fn load(
         &self,
         prompt: &Prompt<'_>,
-        wanted: Wanted,
-        waiter: Option<&Sender<()>>,
-    ) -> Vec<Arrival> {
-        let mut book = self.book();
-        let root =
-            (wanted.purges == self.purges()).then(|| book.pin_root(&prompt.scope.owner).ok());
-        let Some(root) = root.flatten() else { return Vec::new() };
-        let mut last = book.page_at(book.descend(root, prompt), wanted.pages.len());
-        book.move_pin(root, last);
-
-        let known = book.tree[last].depth as usize;
-        let pages = (known..)
-            .zip(&wanted.pages[known..])
-            .map(|(page, &name)| (name, prompt.page_key(page), None));
-        let checkpoint = wanted.checkpoint.map(|(name, checkpoint)| {
-            let key = prompt.checkpoint_key(checkpoint.position());
-            let cost = self.memory.grid.cost(&checkpoint, key.tokens.len());
-            (name, key, Some((Some(checkpoint), cost)))
-        });
-        let is_new = |(_, key, _): &(_, Key<'_>, _)| {
-            known < wanted.pages.len() || book.tree.child(last, key).is_none()
-        };
-        let mut missing: Vec<_> = pages.chain(checkpoint.filter(is_new)).collect();
-        let (mut room, page_cost) =
-            (book.room(Level::Host, book.tree[last].tenant), self.memory.grid.page_cost);
-        let fitting = missing
-            .iter()
-            .take_while(|(_, _, special)| {
-                room.reserve(special.as_ref().map_or(page_cost, |special| special.1)).is_ok()
-            })
-            .count();
-        if fitting < missing.len() {
-            book.stats.refusals.full += 1;
-            missing.truncate(if self.layout.needs_checkpoint() { 0 } else { fitting });
+        candidate: Option<Candidate>,
+        deadline: Option<Instant>,
+        detached: bool,
+    ) -> (Load, Option<Pin>) {
+        let mut index = self.tiers.lock();
+        let found = index.find(prompt);
+        let hit = found.best(prompt);
+        let better = candidate.filter(|candidate| candidate.beats(hit.tokens));
+        let admitted =
+            better.and_then(|candidate| self.admit(&mut index, prompt, candidate, deadline));
+        if let Some(pin) = admitted.as_ref().filter(|_| detached) {
+            index.touch_end(Occasion::Lookup, pin.node());
         }
-
-        let mut admitted = Vec::new();
-        for (name, key, special) in missing {
-            last = book.admit_to_host(last, &key, special).expect("there is room");
-            (book.tree[last].status, book.tree[last].came_from) =
-                (Status::Loading, Some(wanted.tier));
-            book.pin(last);
-            admitted.push((name, last, Entry::nearest(&book, last)));
+        let resident = hit.checkpoint.map(|chosen| found.checkpoints[chosen].0.id()).or(found.last);
+        let last = admitted.as_ref().map_or(resident, |pin| Some(pin.node()));
+        let load = self.load_of(&index, last);
+        if detached {
+            load.detach(&self.tiers, &mut index);
         }
-        if waiter.is_some() {
-            let page = book.page_at(last, usize::MAX);
-            book.visit(Occasion::Lookup, page, (page != last).then_some(last));
-        }
-        book.unpin(last);
-        let last_batch = book.seal();
-        drop(book);
-        let arrival = |(name, id, entry)| Arrival {
-            name,
-            entry,
-            shared: self.this.upgrade().expect("the caller has a handle"),
-            id,
-            last_batch,
-            checksum: None,
-            _prefetch: waiter.cloned(),
-        };
-        admitted.into_iter().map(arrival).collect()
+        (load, admitted)
     }
 
-    /// The checksum of a pinned entry once its bytes are in its frames, or `None` if they will not
-    /// be. `before_waiting` is called if that takes a wait.
-    pub(crate) fn await_arrival(
+    /// Asks the tier that takes a round trip, on one of its threads, and loads what it has. Unless
+    /// it is `detached`, dropping the search cancels it. `None` if there is no such tier.
+    pub(crate) fn search(
+        self: &Arc<Self>,
+        prompt: &Prompt<'_>,
+        deadline: Instant,
+        detached: bool,
+    ) -> Option<Arc<Search>> {
+        let backend = self.tiers.backends.iter().position(|backend| !backend.is_local())?;
+        let search = Search::new(&self.progress);
+        self.timer.iter().for_each(|timer| timer.set(deadline, Arc::downgrade(&search) as _));
+        let (loader, wanted, kept) =
+            (Arc::downgrade(self), Arc::downgrade(&search), detached.then(|| search.clone()));
+        let (scope, tokens, rules) = (prompt.scope.clone(), prompt.tokens.to_vec(), prompt.rules);
+        self.workers[backend].run(move || {
+            let (_kept, prompt) = (kept, Prompt { scope: &scope, tokens: &tokens, rules });
+            if let Some(loader) = loader.upgrade().filter(|_| wanted.strong_count() > 0) {
+                loader.run_search(backend, &prompt, deadline, &wanted, detached);
+            }
+        });
+        Some(search)
+    }
+
+    fn run_search(
         &self,
-        entry: &Entry,
-        before_waiting: impl FnOnce() -> Result<()>,
-    ) -> Result<Option<Checksum>> {
-        if let Some(&known) = entry.checksum.get() {
-            return Ok(known);
-        }
-        let is_fetching = |book: &mut crate::index::Index| {
-            book.tree.resolve(entry.node).is_some_and(|id| book.tree[id].status == Status::Loading)
-        };
-        if is_fetching(&mut self.book.lock()) {
-            before_waiting()?;
-        }
-        let mut book = self.book.lock();
-        self.lower.arrivals.wait_while_until(&mut book, is_fetching, after(self.lower.patience));
-        let id = book.tree.resolve(entry.node);
-        if let Some(stalled) = id.filter(|&id| book.tree[id].status == Status::Loading) {
-            tracing::warn!(tier = %entry.tier, "an entry did not arrive in time");
-            book.stats.tier_mut(entry.tier).errors += 1;
-            book.discard(stalled);
-        }
-        let checksum = book.tree.resolve(entry.node).map(|id| book.tree[id].checksum);
-        Ok(*entry.checksum.get_or_init(|| checksum))
-    }
-}
-
-impl Arrival {
-    pub(crate) fn bytes(&self) -> u64 {
-        self.shared.shape(self.entry.checkpoint.as_deref()).bytes
-    }
-
-    /// Returns the header's checksum, if it is this entry's header.
-    pub(crate) fn accept(&self, shared: &Runtime, header: &Header) -> Result<Checksum, Flaw> {
-        let described = |checkpoint: &Checkpoint| {
-            (checkpoint.tokens.clone(), checkpoint.sizes.clone(), checkpoint.metadata.to_tagged())
-        };
-        let found = header.fit(&shared.layout, shared.memory.pool().is_some())?;
-        let agrees = header.name() == self.name
-            && found.as_deref().map(described) == self.entry.checkpoint.as_deref().map(described);
-        if agrees { Ok(header.checksum) } else { Err(Flaw::Damaged) }
-    }
-
-    /// `read` fills the entry's memory and returns the checksum that the bytes should have. It is
-    /// compared where they end up.
-    pub(crate) fn fill(
-        mut self,
-        read: impl FnOnce(&Runtime, &Self, &mut [&mut [u8]]) -> Result<Checksum>,
+        backend: usize,
+        prompt: &Prompt<'_>,
+        deadline: Instant,
+        search: &Weak<Search>,
+        detached: bool,
     ) {
-        let shared = self.shared.clone();
-        if shared.book.lock().tree.resolve(self.entry.node).is_none() {
-            return;
-        }
-        let filled = shared.finish_moves(self.last_batch).and_then(|()| {
-            // SAFETY: the frames are pinned and this arrival's alone, now that the moves have run.
-            let mut memory = unsafe { shared.locate(&self.entry).slices() };
-            read(&shared, &self, &mut memory)
-        });
-        self.checksum = filled.inspect_err(|error| shared.count_error(self.entry.tier, error)).ok();
+        let found = self.tiers.lock_last().find(prompt);
+        let candidate =
+            self.find(backend, prompt, (found.pages, found.best(prompt).tokens), deadline);
+        let Some(search) = search.upgrade().filter(|search| !search.has_ended()) else { return };
+        search.end(candidate.ok().map(|candidate| {
+            let (load, pin) = self.load(prompt, candidate, Some(deadline), detached);
+            Sought { load, pin: pin.filter(|_| !detached) }
+        }));
     }
 }
 
-impl Drop for Arrival {
-    fn drop(&mut self) {
-        let shared = &self.shared;
-        let mut book = shared.book.lock();
-        match self.checksum {
-            Some(checksum) => _ = book.publish(self.id, checksum),
-            None => book.discard(self.id),
-        }
-        book.unpin(self.id);
-        shared.lower.arrivals.notify_all();
+impl Candidate {
+    pub(crate) fn beats(&self, resident_tokens: usize) -> bool {
+        self.found.tokens > resident_tokens
     }
 }

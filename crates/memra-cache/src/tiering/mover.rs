@@ -1,101 +1,255 @@
 //! Runs demotions and promotions on the cache's own streams.
 //!
-//! They read entries at rest, so they need not wait for the engine's work, and overlap it. They run
-//! in the order planned. Whatever writes a frame waits for all of them, and whatever reads an entry
-//! waits for the batch that last moved it. A move is not verified: the entry's checksum stays with
-//! it, and is compared when it is next restored.
+//! They read entries at rest, so they need not wait for the engine's work, and overlap it. A batch
+//! waits only for those that touch its frames, and takes the least busy stream, so that a small
+//! one passes a large one. A move is not verified: the entry's checksum stays with it, and is
+//! compared when it is next restored.
 
-use std::collections::VecDeque;
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 
-use memra_core::{Event, Stream};
-use memra_pinned::{Direction, Piece};
+use memra_core::{Device, Event, Stream};
 use parking_lot::Mutex;
 
-use crate::Result;
-use crate::index::{Batch, Level, Move};
+use super::Tiers;
+use crate::error::Result;
+use crate::index::{Batch, Batches, Move, Tier};
 use crate::memory::DeviceMemory;
-use crate::request::runtime::Runtime;
-use crate::transfer::launch::Launch;
+use crate::transfer::Launch;
+
+const LANES: usize = 3;
 
 #[derive(Debug)]
-pub(crate) struct Mover {
-    pub(crate) streams: Vec<Stream>,
-    /// Each batch in flight, by number. Held while launching, which keeps batches in order.
-    in_flight: Mutex<VecDeque<(u64, Vec<Event>)>>,
-    /// Every batch up to this one has run.
-    finished: AtomicU64,
+pub(super) struct Mover {
+    /// Each lane has a stream on every device.
+    lanes: Vec<Vec<Stream>>,
+    /// Streams for reading entries out, which never wait for anything.
+    pub(super) reading: Vec<Stream>,
+    /// Held while launching, so that a batch is always either in the index or here.
+    in_flight: Mutex<BTreeMap<u64, Launched>>,
+    /// Whether the index has batches that should be launched though nobody waits for them.
+    queued: AtomicBool,
+}
+
+#[derive(Clone, Debug)]
+struct Launched {
+    lane: usize,
+    bytes: u64,
+    /// When it will have run, on each device.
+    events: Vec<Event>,
+    /// If it goes by layer, when each layer will have arrived.
+    layers: Arc<BTreeMap<usize, Vec<Event>>>,
+}
+
+/// Batches that were still in flight when they were asked for.
+#[derive(Debug, Default)]
+pub(crate) struct Started(BTreeMap<u64, Launched>);
+
+impl Started {
+    /// The events after which `batches` will have moved everything, or one `layer`.
+    pub(crate) fn events(&self, batches: &Batches, layer: Option<usize>) -> Vec<Event> {
+        let launched = batches.iter().filter_map(|number| self.0.get(&number));
+        let events = launched.flat_map(|batch| {
+            layer.and_then(|layer| batch.layers.get(&layer)).unwrap_or(&batch.events)
+        });
+        events.cloned().collect()
+    }
 }
 
 impl Mover {
-    pub(crate) fn new(streams: Vec<Stream>) -> Self {
-        Self { streams, in_flight: Mutex::default(), finished: AtomicU64::new(0) }
+    pub(super) fn new(devices: &[Device]) -> Result<Self> {
+        let streams = || devices.iter().map(Device::urgent_stream).collect::<Result<Vec<_>, _>>();
+        Ok(Self {
+            lanes: (0..LANES).map(|_| streams()).collect::<Result<_, _>>()?,
+            reading: streams()?,
+            in_flight: Mutex::default(),
+            queued: AtomicBool::new(false),
+        })
+    }
+
+    pub(super) fn note_queued(&self) {
+        self.queued.store(true, Ordering::Release);
+    }
+
+    /// Blocks until everything that has been launched has run.
+    pub(super) fn drain(&self) -> memra_core::Result<()> {
+        self.lanes.iter().flatten().chain(&self.reading).try_for_each(Stream::synchronize)
     }
 }
 
-impl Runtime {
-    /// Launches the planned moves, and returns the events after which batch `number` has run.
-    pub(crate) fn moves_through(&self, number: u64) -> Result<Vec<Event>> {
-        let Mover { streams, in_flight, finished } = &self.mover;
-        if number <= finished.load(Ordering::Acquire) {
-            return Ok(Vec::new());
+impl Tiers {
+    /// Launches the moves that have been planned, `wanted` among them. Promotions that have not
+    /// been launched before go a layer at a time if `by_layer`.
+    pub(crate) fn start_moves(&self, wanted: &Batches, by_layer: bool) -> Result<Started> {
+        if !self.mover.queued.swap(false, Ordering::AcqRel) && wanted.is_empty() {
+            return Ok(Started::default());
         }
-        let mut in_flight = in_flight.lock();
-        while let Some(Batch { number, mut moves }) = { self.book.lock().next_batch() } {
-            // Leaves go first, so demotions come backwards. In order, they make longer copies.
-            let demoted_to = |planned: &Move| match planned {
-                Move::Entry { to: Level::Host, host, .. } => host.iter().next(),
-                _ => None,
+        let mut in_flight = self.mover.in_flight.lock();
+        self.forget_finished(&mut in_flight);
+        let (mut batches, mut result) = (self.index.lock().take_batches(wanted), Ok(()));
+        while let Some(first) = batches.values().next().map(destination) {
+            // Batches of one direction that wait for none of the others go in one flight.
+            let joins = |batch: &Batch| {
+                destination(batch) == first
+                    && batch.after.iter().all(|earlier| !batches.contains_key(&earlier))
             };
-            let demotions = moves.partition_point(|planned| demoted_to(planned).is_some());
-            moves[..demotions].sort_unstable_by_key(demoted_to);
-            // One device's stream is in order by itself. Host frames pass between devices.
-            let before = in_flight
-                .back()
-                .filter(|_| streams.len() > 1)
-                .map_or(&[][..], |(_, events)| events);
-            let list = |launch: &mut Launch<'_>| {
-                moves.iter().try_for_each(|planned| self.list_move(launch, planned))
-            };
-            // If this fails, the entries hold stale bytes and will fail their checks.
-            let flight = self.launch(streams, 1, before, std::iter::empty(), list)?;
-            in_flight.push_back((number, flight.events()));
+            let numbers: Vec<u64> = batches
+                .iter()
+                .filter(|(_, batch)| joins(batch))
+                .map(|(&number, _)| number)
+                .collect();
+            let flight = numbers.iter().filter_map(|number| batches.remove_entry(number)).collect();
+            let launched = self.launch_moves(&mut in_flight, flight, by_layer);
+            // Their entries now hold stale bytes, and will fail their checks.
+            result = result.and(launched.inspect_err(|_| self.finish_batches(&numbers)));
         }
-        while let Some((number, events)) = in_flight.front()
-            && events.iter().all(|event| event.is_complete() == Ok(true))
+        let launched =
+            wanted.iter().filter_map(|number| Some((number, in_flight.get(&number)?.clone())));
+        result.map(|()| Started(launched.collect()))
+    }
+
+    /// The events after which `batches` will have run.
+    pub(crate) fn after_moves(&self, batches: &Batches) -> Result<Vec<Event>> {
+        Ok(self.start_moves(batches, false)?.events(batches, None))
+    }
+
+    /// Blocks until `batches` have run.
+    pub(crate) fn finish_moves(&self, batches: &Batches) -> Result<()> {
+        let events = self.after_moves(batches)?;
+        Ok(events
+            .iter()
+            .try_for_each(Event::synchronize)
+            .inspect_err(|error| self.devices.lose(error))?)
+    }
+
+    /// Whether any move that has been launched is still running.
+    pub(super) fn is_moving(&self) -> bool {
+        let mut in_flight = self.mover.in_flight.lock();
+        self.forget_finished(&mut in_flight);
+        !in_flight.is_empty()
+    }
+
+    fn forget_finished(&self, in_flight: &mut BTreeMap<u64, Launched>) {
+        let (mut finished, mut busy) = (Vec::new(), [false; LANES]);
+        in_flight.retain(|&number, Launched { lane, events, .. }| {
+            // A lane runs in order, so the driver is asked only as far as its first busy batch.
+            busy[*lane] =
+                busy[*lane] || events.iter().any(|event| event.is_complete() == Ok(false));
+            finished.extend((!busy[*lane]).then_some(number));
+            busy[*lane]
+        });
+        self.finish_batches(&finished);
+    }
+
+    fn finish_batches(&self, numbers: &[u64]) {
+        if !numbers.is_empty() {
+            let mut index = self.index.lock();
+            numbers.iter().for_each(|&number| index.finish_batch(number));
+        }
+    }
+
+    fn launch_moves(
+        &self,
+        in_flight: &mut BTreeMap<u64, Launched>,
+        mut batches: Vec<(u64, Batch)>,
+        by_layer: bool,
+    ) -> Result<()> {
+        let load = |lane| {
+            in_flight
+                .values()
+                .filter(|batch| batch.lane == lane)
+                .map(|batch| batch.bytes)
+                .sum::<u64>()
+        };
+        let lane = (0..LANES).min_by_key(|&lane| load(lane)).unwrap_or(0);
+        let earlier: BTreeSet<u64> =
+            batches.iter().flat_map(|(_, batch)| batch.after.iter()).collect();
+        let after = earlier.iter().filter_map(|number| in_flight.get(number));
+        let after: Vec<Event> = after.flat_map(|batch| batch.events.clone()).collect();
+        // Leaves are evicted first, so entries come in any order. In the host's they make long copies.
+        for (_, batch) in &mut batches {
+            batch.moves.sort_by_key(|planned| match planned {
+                Move::Entry { frames, .. } => frames[Tier::Host].first(),
+                Move::Frames { .. } => None,
+            });
+        }
+
+        let promoting = destination(&batches[0].1) == Some(Tier::Device);
+        let (mut layers, mut ends) = (BTreeMap::new(), Vec::new());
+        let list = |launch: &mut Launch<'_>| -> Result<()> {
+            let moves = || batches.iter().flat_map(|(_, batch)| &batch.moves);
+            if promoting && by_layer {
+                for layer in self.memory.layout.layers() {
+                    moves().try_for_each(|planned| self.list_move(launch, planned, Some(layer)))?;
+                    layers.insert(layer, launch.mark()?);
+                }
+            } else if promoting {
+                for (_, batch) in &batches {
+                    batch
+                        .moves
+                        .iter()
+                        .try_for_each(|planned| self.list_move(launch, planned, None))?;
+                    ends.push(launch.mark()?);
+                }
+            } else {
+                moves().try_for_each(|planned| self.list_move(launch, planned, None))?;
+            }
+            ends.resize(batches.len(), launch.mark()?);
+            Ok(())
+        };
+        if let Err(error) =
+            self.devices.launch(&self.mover.lanes[lane], 1, &after, std::iter::empty(), list)
         {
-            finished.store(*number, Ordering::Release);
-            in_flight.pop_front();
+            // Whoever waits for these batches counts on the earlier ones having run too.
+            after
+                .iter()
+                .try_for_each(Event::synchronize)
+                .unwrap_or_else(|error| self.devices.lose(&error));
+            return Err(error);
         }
-        let last_needed = in_flight.iter().take_while(|(batch, _)| *batch <= number).last();
-        Ok(last_needed.map(|(_, events)| events.clone()).unwrap_or_default())
+        let layers = Arc::new(layers);
+        for ((number, batch), events) in batches.into_iter().zip(ends) {
+            in_flight.insert(
+                number,
+                Launched { lane, bytes: batch.bytes, events, layers: layers.clone() },
+            );
+        }
+        Ok(())
     }
 
-    /// Blocks until batch `number` has run.
-    pub(crate) fn finish_moves(&self, number: u64) -> Result<()> {
-        let events = self.moves_through(number)?;
-        Ok(events.iter().try_for_each(Event::synchronize).inspect_err(|error| self.lose(error))?)
-    }
-
-    fn list_move(&self, launch: &mut Launch<'_>, planned: &Move) -> Result<()> {
+    fn list_move(
+        &self,
+        launch: &mut Launch<'_>,
+        planned: &Move,
+        layer: Option<usize>,
+    ) -> Result<()> {
         match (planned, &self.memory.device) {
-            (Move::Entry { to, device, host, checkpoint }, _) => {
-                let shape = self.shape(checkpoint.as_deref());
-                let device = self.memory.locate(&self.layout, Level::Device, device, shape);
-                let host = self.memory.locate(&self.layout, Level::Host, host, shape);
-                launch.across(0, &device, &host, 0..shape.bytes, *to)
+            (Move::Entry { to, frames, checkpoint }, _) => {
+                let (checkpoint, memory) = (checkpoint.as_deref(), &self.memory);
+                let shape = memory.shape(checkpoint);
+                let [device, host] =
+                    Tier::MEMORY.map(|tier| memory.locate(tier, &frames[tier], shape));
+                if layer.is_none() {
+                    return launch.across(0, &device, &host, 0..shape.bytes, *to);
+                }
+                memory.segments(checkpoint, layer).try_for_each(|segment| {
+                    launch.across(
+                        0,
+                        &device,
+                        &host,
+                        segment.offset..segment.offset + segment.bytes(),
+                        *to,
+                    )
+                })
             }
             (Move::Frames { from, to }, DeviceMemory::Own(slabs)) => {
-                for shard in 0..self.shards.len() {
+                for shard in 0..self.memory.layout.devices().len() {
                     // The source is within one slab, and the destination may not be.
                     let mut source =
                         slabs.spans(shard, from.clone()).next().map_or(0, |(address, _)| address);
                     for (address, bytes) in slabs.spans(shard, *to..to + from.len() as u32) {
-                        launch.push(
-                            shard,
-                            Direction::Local,
-                            Piece::new(0, 0, source, bytes as usize).to(address),
-                        )?;
+                        launch.within_device(shard, source, address, bytes)?;
                         source += bytes;
                     }
                 }
@@ -105,5 +259,13 @@ impl Runtime {
                 unreachable!("a pool has no slabs to retire")
             }
         }
+    }
+}
+
+/// The tier that a batch's entries go to, unless they stay within the device.
+fn destination(batch: &Batch) -> Option<Tier> {
+    match batch.moves.first() {
+        Some(&Move::Entry { to, .. }) => Some(to),
+        _ => None,
     }
 }

@@ -1,30 +1,25 @@
-//! Emptying device memory, handing it back to the engine, and taking it again.
+//! Empties device memory, hands it back to the engine, and takes it again.
 
-use crate::index::Level;
+use super::Tiers;
+use crate::error::{Error, Result};
+use crate::index::Tier;
 use crate::memory::{DeviceMemory, Slabs};
-use crate::{Cache, Error, Result};
 
-impl Cache {
-    /// Empties the device tier of all that is not leased, into the host tier as far as that has
-    /// room. The memory stays the cache's. Blocks while entries move.
-    pub fn demote(&self) -> Result<()> {
-        self.shared.check_alive()?;
-        self.shared.reap();
-        let mut book = self.shared.book();
-        let (_, free, evictable) = book.frame_counts(Level::Device);
-        book.evict_until_free(Level::Device, (free + evictable) as u32);
-        let last_batch = book.seal();
-        drop(book);
-        self.shared.finish_moves(last_batch)
+impl Tiers {
+    /// Evicts all that is not pinned from the device, and waits for the demotions.
+    pub(crate) fn demote(&self) -> Result<()> {
+        self.devices.check_alive()?;
+        let mut index = self.lock_last();
+        let frames = index.available(Tier::Device) as u32;
+        index.evict_until_free(Tier::Device, frames);
+        let moves = index.unfinished_batches();
+        drop(index);
+        self.finish_moves(&moves)
     }
 
-    /// Frees at least `bytes` on each device, or as much as is not leased, and returns how much.
-    ///
-    /// The policy chooses what is demoted. Memory goes in slabs of 1/256 to 1/64 of the budget.
-    /// Blocks while entries move, and CUDA waits for the device when it frees memory.
-    pub fn reclaim(&self, bytes: u64) -> Result<u64> {
+    /// Frees whole slabs until they come to `bytes` on each device, and returns how much that was.
+    pub(crate) fn reclaim(&self, bytes: u64) -> Result<u64> {
         let slabs = self.slabs()?;
-        self.shared.reap();
         let mut roots = slabs.roots.lock();
         let mut freed = 0;
         // The last slab may be short, so it can take a second round.
@@ -34,9 +29,9 @@ impl Cache {
             let frames: Vec<_> = held.iter().map(|&slab| slabs.frames_of(slab)).collect();
             let wanted =
                 (bytes - freed).div_ceil(slabs.least_bytes(slabs.frames_of(0).len()).max(1));
-            let (retired, last_batch) = {
-                let mut book = self.shared.book();
-                (book.retire(&frames, wanted as usize), book.seal())
+            let (retired, moves) = {
+                let mut index = self.lock_last();
+                (index.retire(&frames, wanted as usize), index.unfinished_batches())
             };
             if retired.is_empty() {
                 break;
@@ -47,8 +42,8 @@ impl Cache {
                 .collect();
             // A batch that cannot be queued is given up, and its entries will fail their checks.
             // The rest may read these slabs, so they must run before the memory goes.
-            while let Err(error) = self.shared.finish_moves(last_batch) {
-                if self.shared.check_alive().is_err() {
+            while let Err(error) = self.finish_moves(&moves) {
+                if self.devices.check_alive().is_err() {
                     std::mem::forget(retired);
                     return Err(error);
                 }
@@ -60,9 +55,8 @@ impl Cache {
         Ok(freed)
     }
 
-    /// Takes back up to `bytes` on each device of what [`reclaim`](Self::reclaim) freed, and
-    /// returns how much.
-    pub fn regrow(&self, bytes: u64) -> Result<u64> {
+    /// Allocates again the reclaimed slabs that fit in `bytes`, and returns their size.
+    pub(crate) fn regrow(&self, bytes: u64) -> Result<u64> {
         let slabs = self.slabs()?;
         let mut taken = 0;
         for (slab, roots) in
@@ -71,7 +65,7 @@ impl Cache {
             let size = slabs.least_bytes(slabs.frames_of(slab).len());
             if size <= bytes - taken {
                 *roots = slabs.allocate_slab(slab)?;
-                self.shared.book().reinstate(slabs.frames_of(slab));
+                self.lock().reinstate(slabs.frames_of(slab));
                 taken += size;
             }
         }
@@ -79,8 +73,8 @@ impl Cache {
     }
 
     fn slabs(&self) -> Result<&Slabs> {
-        self.shared.check_alive()?;
-        match &self.shared.memory.device {
+        self.devices.check_alive()?;
+        match &self.memory.device {
             DeviceMemory::Own(slabs) => Ok(slabs),
             DeviceMemory::Pool(_) => {
                 Err(Error::WrongEngine("a pool is the engine's memory already"))

@@ -1,194 +1,241 @@
-//! Writing published entries to a lower tier, on a thread of its own.
+//! Writes published entries through to each lower tier, on a thread for each.
 
-use std::cmp::Reverse;
-use std::iter::successors;
 use std::sync::{Arc, Weak};
 use std::thread;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use crossbeam_channel::{Sender, bounded};
-use smallvec::{SmallVec, smallvec};
+use parking_lot::Mutex;
 
-use crate::format::{Header, Name, Origin};
-use crate::index::node_map::NodeId;
-use crate::index::{Index, Level, NodeRef, Role, Status};
-use crate::model::scope::Owner;
-use crate::request::runtime::{Entry, Runtime};
-use crate::tiering::read::Reader;
-use crate::{Error, Result, Tier};
+use super::{Reader, Tiers};
+use crate::backend::{Backend, Chain, Source, Written, after};
+use crate::error::{Error, Result};
+use crate::format::{Name, Origin};
+use crate::index::{Ancestry, NodeMap, NodeRef, Tier};
+use crate::model::Owner;
 
-/// Prompts waiting to be written. They hold no memory: one that is evicted meanwhile is skipped.
+/// Prompts waiting to be written. They hold no memory: what is evicted meanwhile is skipped.
 const BACKLOG: usize = 4096;
+/// A long prompt is described and written this many entries at a time.
+const WINDOW: usize = 1024;
 
-/// The end of a prompt, and then entries before it to fall back on if it has been evicted.
-pub(crate) type Branch = SmallVec<[NodeRef; 1]>;
-
-/// A tier that can be written to.
-pub(crate) trait Sink: Send + Sync + 'static {
-    /// Writes what it lacks of `chain`, and returns whether it now has all that is still resident.
-    fn write(&self, shared: &Runtime, chain: &mut Chain, readers: &mut [Reader]) -> Result<bool>;
-}
-
-pub(crate) struct Spiller {
-    pub(crate) tier: Tier,
-    messages: Sender<Message>,
+/// The queues of the writing threads, which end when this is dropped.
+#[derive(Debug)]
+pub(crate) struct Spillers {
+    tiers: Weak<Tiers>,
+    queues: Vec<(Tier, Sender<Message>)>,
 }
 
 enum Message {
-    Write(Weak<Runtime>, Branch),
+    /// The end of a prompt, and then the entries before it to fall back on if it has been evicted.
+    Write { branch: Arc<[NodeRef]>, scrutiny: Scrutiny },
     /// Answers with how many prompts have not been written, in all.
     Report(Sender<u64>),
 }
 
-impl Spiller {
-    /// The thread ends when the spiller is dropped.
-    pub(crate) fn start(tier: Tier, sink: Arc<impl Sink>) -> Result<Self> {
-        let (messages, inbox) = bounded(BACKLOG);
-        let serve = move || {
-            let (mut readers, mut unwritten) = ([(); 4].map(|()| Reader::default()), 0);
-            let mut resting_until = Instant::now();
-            for message in inbox {
-                match message {
-                    Message::Report(reply) => {
-                        resting_until = Instant::now();
-                        let _ = reply.send(unwritten);
-                    }
-                    Message::Write(shared, branch) => {
-                        let Some(shared) = shared.upgrade() else { continue };
-                        let start = Instant::now();
-                        if start < resting_until {
-                            shared.count_error(tier, &"it did not answer a moment ago");
-                            unwritten += 1;
-                            continue;
-                        }
-                        let chain = branch.iter().find_map(|&last| Chain::to(&shared, last));
-                        let written = chain.map_or(Ok(true), |mut chain| {
-                            sink.write(&shared, &mut chain, &mut readers)
-                        });
-                        // A store that hangs costs a backlog one wait, not one for each prompt.
-                        if matches!(written, Err(Error::Remote(_)))
-                            && start.elapsed() >= shared.lower.patience
-                        {
-                            resting_until = super::lower::after(shared.lower.patience);
-                        }
-                        unwritten += u64::from(
-                            !written
-                                .inspect_err(|error| shared.count_error(tier, error))
-                                .unwrap_or(false),
-                        );
-                    }
+/// Whether to take the tier's word for entries that it was given earlier.
+#[derive(Clone, Copy, PartialEq)]
+enum Scrutiny {
+    NewEntries,
+    WholePrompt,
+}
+
+impl Spillers {
+    /// `timeout` is how long a write may wait for a remote store.
+    pub(crate) fn start(tiers: &Arc<Tiers>, timeout: Duration) -> Result<Self> {
+        let start = |backend: &Arc<dyn Backend>| {
+            let ((queue, inbox), tier) = (bounded(BACKLOG), backend.tier());
+            let (tiers, mut writer) = (Arc::downgrade(tiers), Writer::new(timeout));
+            let serve = move || {
+                for message in inbox {
+                    let Some(tiers) = tiers.upgrade().filter(|tiers| tiers.enter().is_some())
+                    else {
+                        return;
+                    };
+                    let backend = tiers.backends.iter().find(|backend| backend.tier() == tier);
+                    writer.take(&tiers, &**backend.expect("it has this tier"), message);
                 }
+            };
+            let spawned = thread::Builder::new().name(format!("memra-{tier}-out")).spawn(serve);
+            spawned.map(|_| (tier, queue)).map_err(Error::io("start a thread"))
+        };
+        let queues = tiers.backends.iter().map(start).collect::<Result<_>>()?;
+        Ok(Self { tiers: Arc::downgrade(tiers), queues })
+    }
+
+    /// Starts writing a prompt, given its last entries from the end backwards. It never waits: a
+    /// tier that is too far behind goes without, and counts an error.
+    pub(crate) fn spill(&self, branch: impl IntoIterator<Item = NodeRef>) {
+        if self.queues.is_empty() {
+            return;
+        }
+        let branch: Arc<[NodeRef]> = branch.into_iter().collect();
+        for (tier, queue) in &self.queues {
+            let message = Message::Write { branch: branch.clone(), scrutiny: Scrutiny::NewEntries };
+            if let (Err(_), Some(tiers)) = (queue.try_send(message), self.tiers.upgrade()) {
+                tiers.count_error(*tier, &"its writer is too far behind");
             }
+        }
+    }
+
+    /// Blocks until what has been queued has been written, or given up.
+    pub(crate) fn drain(&self) {
+        self.queues.iter().for_each(|(_, queue)| _ = report(queue));
+    }
+
+    /// Writes every resident entry that a tier lacks, the most recently used last, and syncs.
+    pub(crate) fn flush(&self, tiers: &Tiers) -> Result<()> {
+        if self.queues.is_empty() {
+            return Ok(());
+        }
+        let branch = |leaf| tiers.lock_last().branch(leaf).into();
+        let branches: Vec<Arc<[NodeRef]>> = tiers.warm_leaves().into_iter().map(branch).collect();
+        let mut short = None;
+        for &(tier, ref queue) in &self.queues {
+            let before = report(queue).unwrap_or(0);
+            for branch in branches.iter().rev().cloned() {
+                let _ = queue.send(Message::Write { branch, scrutiny: Scrutiny::WholePrompt });
+            }
+            let prompts = report(queue).map_or(branches.len() as u64, |total| total - before);
+            if prompts > 0 {
+                short.get_or_insert(Error::Unwritten { tier, prompts });
+            }
+        }
+        for backend in &tiers.backends {
+            backend.sync().inspect_err(|error| tiers.count_error(backend.tier(), error))?;
+        }
+        short.map_or(Ok(()), Err)
+    }
+}
+
+/// Waits for what is queued. Returns how many prompts have ever gone unwritten, or `None` if the
+/// thread has died.
+fn report(queue: &Sender<Message>) -> Option<u64> {
+    let (reply, answer) = bounded(1);
+    let _ = queue.send(Message::Report(reply));
+    answer.recv().ok()
+}
+
+/// One thread's state.
+struct Writer {
+    /// What the tier has been given, so that the pages that follow cost only themselves.
+    written: NodeMap<Option<Mark>>,
+    readers: Mutex<Vec<Reader>>,
+    unwritten: u64,
+    timeout: Duration,
+    resting_until: Instant,
+}
+
+#[derive(Clone)]
+struct Mark {
+    node: NodeRef,
+    owner: Arc<Owner>,
+    name: Name,
+    /// When the tier was last asked about every entry before this one.
+    renewed: Instant,
+}
+
+impl Writer {
+    fn new(timeout: Duration) -> Self {
+        let (written, readers) = Default::default();
+        Self { written, readers, unwritten: 0, timeout, resting_until: Instant::now() }
+    }
+
+    fn take(&mut self, tiers: &Arc<Tiers>, backend: &dyn Backend, message: Message) {
+        let start = Instant::now();
+        let written = match message {
+            Message::Report(reply) => {
+                backend.settle();
+                self.resting_until = start;
+                let _ = reply.send(self.unwritten);
+                return;
+            }
+            Message::Write { .. } if start < self.resting_until => {
+                self.unwritten += 1;
+                return tiers.count_error(backend.tier(), &"it did not answer a moment ago");
+            }
+            Message::Write { branch, scrutiny } => self.write(tiers, backend, &branch, scrutiny),
         };
-        thread::Builder::new()
-            .name(format!("memra-{tier}-out"))
-            .spawn(serve)
-            .map_err(Error::io("start a thread"))?;
-        Ok(Self { tier, messages })
+        // A store that hangs costs a backlog one wait, not one for each prompt.
+        if matches!(written, Err(Error::Remote(_))) && start.elapsed() >= self.timeout {
+            self.resting_until = after(self.timeout);
+        }
+        let written = written.inspect_err(|error| tiers.count_error(backend.tier(), error));
+        self.unwritten += u64::from(!written.unwrap_or(false));
     }
 
-    pub(crate) fn try_queue(&self, shared: &Runtime, last: NodeRef) -> bool {
-        self.messages.try_send(Message::Write(shared.this.clone(), smallvec![last])).is_ok()
+    fn mark(&self, node: NodeRef) -> Option<&Mark> {
+        self.written.get(node.id())?.as_ref().filter(|mark| mark.node == node)
     }
 
-    pub(crate) fn queue(&self, shared: &Runtime, branch: Branch) {
-        let _ = self.messages.send(Message::Write(shared.this.clone(), branch));
-    }
-
-    /// Waits for what is queued. Returns how many prompts have ever gone unwritten, or `None` if
-    /// the thread has died.
-    pub(crate) fn drain(&self) -> Option<u64> {
-        let (reply, answer) = bounded(1);
-        let _ = self.messages.send(Message::Report(reply));
-        answer.recv().ok()
-    }
-}
-
-/// The published entries from a root to one node, described and not held.
-#[derive(Debug)]
-pub(crate) struct Chain {
-    pub(crate) owner: Arc<Owner>,
-    pub(crate) links: Vec<(NodeRef, Header)>,
-}
-
-impl Chain {
-    /// `None` if `last` has gone.
-    pub(crate) fn to(shared: &Runtime, last: NodeRef) -> Option<Self> {
-        Self::below(shared, last, |_| false).map(|(chain, _)| chain)
-    }
-
-    /// Only the entries after the last that is `known`, which is returned too.
-    pub(crate) fn below(
-        shared: &Runtime,
-        last: NodeRef,
-        known: impl Fn(&NodeRef) -> bool,
-    ) -> Option<(Self, Option<NodeRef>)> {
-        let book = shared.book.lock();
-        let (index, last) = (&book.tree, book.tree.resolve(last)?);
-        let owner = index[index.ancestors(last).last()?].owner()?.clone();
-        let (origin, path) = (Origin::of(&owner), index.path(last));
-        let first = path.iter().rposition(|&id| known(&index.reference(id)));
-        let published = path[first.map_or(0, |known| known + 1)..]
-            .iter()
-            .take_while(|&&id| index[id].status == Status::Ready);
-        let links = published
-            .map(|&id| (index.reference(id), Header::of(&book, id, &origin, &shared.layout)))
-            .collect();
-        Some((Self { owner, links }, first.map(|known| index.reference(path[known]))))
-    }
-
-    /// Names the links from number `first` on, whose parent is `parent`, and returns the names.
-    pub(crate) fn name_from(&mut self, first: usize, mut parent: Name) -> Vec<Name> {
-        let name = |(_, header): &mut (NodeRef, Header)| {
-            header.parent = parent;
-            parent = header.name();
-            parent
-        };
-        self.links[first..].iter_mut().map(name).collect()
-    }
-}
-
-impl Reader {
-    /// Holds an entry while giving `sink` its bytes. Returns whether it was still there, and right.
-    pub(crate) fn read_node(
+    /// Returns whether the tier now has all of the prompt that is still resident.
+    fn write(
         &mut self,
-        shared: &Runtime,
-        node: NodeRef,
-        sink: impl FnMut(&[u8]) -> Result<()>,
+        tiers: &Arc<Tiers>,
+        backend: &dyn Backend,
+        branch: &[NodeRef],
+        scrutiny: Scrutiny,
     ) -> Result<bool> {
-        let mut book = shared.book.lock();
-        let Some(id) = book.tree.resolve(node) else { return Ok(false) };
-        book.pin(id);
-        let entry = Entry::at(
-            &book,
-            id,
-            if book.tree[id].is_in(Level::Host) { Level::Host } else { Level::Device },
-        );
-        drop(book);
-        let _hold = shared.hold(id);
-        self.read(shared, &entry, sink)
+        let now = Instant::now();
+        let is_known = |node| {
+            scrutiny == Scrutiny::NewEntries
+                && self.mark(node).is_some_and(|mark| now - mark.renewed < backend.renew_after())
+        };
+        let index = tiers.lock_last();
+        let Some(last) = branch.iter().find_map(|&node| index.resolve(node)) else {
+            return Ok(true);
+        };
+        let Ancestry { start, entries } = index.ancestry(last, is_known);
+        drop(index);
+        let (owner, mut parent, renewed) =
+            match start.map(|node| self.mark(node).expect("it is known")) {
+                Ok(mark) => (mark.owner.clone(), mark.name, mark.renewed),
+                Err(owner) => (owner.clone(), owner.name, now),
+            };
+        let (origin, mut rest) = (Origin::of(&owner), &entries[..]);
+        // With nothing new, the tier is still asked whether it has the prompt's end.
+        loop {
+            let entries = rest.split_off(..rest.len().min(WINDOW)).unwrap_or_default();
+            let mut links = tiers.links(&origin, parent, entries);
+            links
+                .iter_mut()
+                .zip(entries)
+                .for_each(|(link, &node)| link.replaces &= self.mark(node).is_none());
+            let chain = Chain { owner: owner.clone(), parent, links, now: tiers.now() };
+            let written =
+                backend.write(&chain, &Bytes { tiers, entries, readers: &self.readers })?;
+            let (Written::Links(count) | Written::Full(count)) = written else {
+                let may_retry = scrutiny == Scrutiny::NewEntries;
+                return if may_retry {
+                    self.write(tiers, backend, branch, Scrutiny::WholePrompt)
+                } else {
+                    Ok(true)
+                };
+            };
+            for (link, &node) in chain.links[..count].iter().zip(entries) {
+                self.written.grow_to(node.id())[0] =
+                    Some(Mark { node, owner: owner.clone(), name: link.name, renewed });
+                parent = link.name;
+            }
+            if count < entries.len() || rest.is_empty() {
+                return Ok(matches!(written, Written::Links(_)));
+            }
+        }
     }
 }
 
-/// The end of every cached prompt, the most recently used first.
-pub(crate) fn warm_leaves(book: &Index) -> Vec<NodeRef> {
-    let index = &book.tree;
-    let is_entry =
-        |id| index[id].is_live() && matches!(index[id].role, Role::Page | Role::Checkpoint);
-    let mut leaves: Vec<_> =
-        index.ids().filter(|&id| is_entry(id) && index.children(id).next().is_none()).collect();
-    leaves.sort_by_key(|&id| Reverse(book.recency(id)));
-    leaves.into_iter().map(|id| index.reference(id)).collect()
+/// The bytes of a chain's entries.
+struct Bytes<'a> {
+    tiers: &'a Arc<Tiers>,
+    entries: &'a [NodeRef],
+    readers: &'a Mutex<Vec<Reader>>,
 }
 
-/// A branch for each of the [`warm_leaves`], such that every entry is in just one.
-pub(crate) fn warm_branches(book: &Index) -> Vec<Branch> {
-    let index = &book.tree;
-    let up = |&id: &NodeId| {
-        index[id].parent.filter(|&parent| {
-            index[parent].role == Role::Page && index.children(parent).next() == Some(id)
-        })
-    };
-    let branch = |leaf| successors(index.resolve(leaf), up).map(|id| index.reference(id)).collect();
-    warm_leaves(book).into_iter().map(branch).collect()
+impl Source for Bytes<'_> {
+    fn read(&self, link: usize, sink: &mut dyn FnMut(&[u8]) -> Result<()>) -> Result<bool> {
+        let mut reader = self.readers.lock().pop().unwrap_or_default();
+        let read = reader.read_node(self.tiers, self.entries[link], sink);
+        self.readers.lock().push(reader);
+        read
+    }
 }

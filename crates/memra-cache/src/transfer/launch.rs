@@ -1,42 +1,32 @@
-//! Turning entries into pieces of a checked transfer, one transfer for each device.
-
-mod grid;
+//! Turns entries into the pieces of a checked transfer, with one transfer for each device.
 
 use std::ops::Range;
 
-pub(crate) use grid::Way;
 use memra_core::{Event, Stream};
-use memra_pinned::wait::Completion;
-use memra_pinned::{Checksum, Direction, InFlight, Piece, Transfer};
-use memra_tensor::KeepAlive;
+use memra_pinned::{Direction, Piece, Transfer};
 
-use crate::Result;
-use crate::index::Level;
-use crate::memory::Located;
-use crate::memory::state::{EngineSide, Geometry, PageSlot, Run};
-use crate::model::layout::Segment;
-use crate::request::runtime::Runtime;
+use super::{Way, wait_for};
+use crate::error::Result;
+use crate::index::Tier;
+use crate::memory::{EngineSide, Geometry, Located, PageSlot, Run};
+use crate::model::Segment;
 
 /// Transfers being listed. Each entry has a slot, which is its page number in all of them.
 ///
-/// Its methods are safe because of who calls them: the frames are pinned or ordered by the mover,
-/// and the engine's side has been checked and will be fenced.
+/// Its methods are safe because of who calls them: the frames are pinned or held, the moves that
+/// touch them come first, and the engine's side has been checked and will be fenced.
 pub(crate) struct Launch<'a> {
-    transfers: Vec<Transfer<'a>>,
-}
-
-/// Transfers that have been queued.
-#[derive(Debug, Default)]
-pub(crate) struct Flight {
-    transfers: Vec<InFlight>,
-    pub(crate) completions: Vec<Completion>,
+    streams: &'a [Stream],
+    pub(super) transfers: Vec<Transfer<'a>>,
+    /// Whether any piece crosses the link to a device.
+    pub(super) uploads: bool,
 }
 
 /// What to do with an entry.
 #[derive(Clone, Copy)]
-pub(crate) enum Action<'a> {
-    Restore(Level, &'a Located),
-    Store(Level, &'a Located),
+pub(super) enum Action<'a> {
+    /// Copy between the engine and the cache's copy in this tier.
+    Copy(Way, Tier, &'a Located),
     /// Sum the engine's copy where it is.
     Sum,
 }
@@ -52,14 +42,17 @@ struct EntryCopy<'a> {
 impl<'a> EntryCopy<'a> {
     fn new(slot: usize, action: Action<'a>) -> Self {
         let (direction, located) = match action {
-            Action::Restore(Level::Host, located) => (Direction::Upload, Some(located)),
-            Action::Store(Level::Host, located) => (Direction::Download, Some(located)),
-            Action::Restore(_, located) | Action::Store(_, located) => {
-                (Direction::Local, Some(located))
-            }
+            Action::Copy(_, Tier::Device, located) => (Direction::Local, Some(located)),
+            Action::Copy(Way::Restore, _, located) => (Direction::Upload, Some(located)),
+            Action::Copy(Way::Store, _, located) => (Direction::Download, Some(located)),
             Action::Sum => (Direction::Local, None),
         };
-        Self { slot, direction, restoring: matches!(action, Action::Restore(..)), located }
+        Self {
+            slot,
+            direction,
+            restoring: matches!(action, Action::Copy(Way::Restore, ..)),
+            located,
+        }
     }
 
     /// The cache's address for a position, and how many contiguous bytes start there.
@@ -79,83 +72,14 @@ impl<'a> EntryCopy<'a> {
     }
 }
 
-impl Runtime {
-    /// Queues what `list` lists on `streams`, one for each device, behind `after`, and fences
-    /// `roots`. After an error nothing is left in flight, or else the cache is lost.
-    pub(crate) fn launch<'r>(
-        &self,
-        streams: &[Stream],
-        slots: usize,
-        after: &[Event],
-        roots: impl Iterator<Item = (&'r KeepAlive, usize)>,
-        list: impl FnOnce(&mut Launch<'_>) -> Result<()>,
-    ) -> Result<Flight> {
-        let queue = || -> Result<Flight> {
-            wait_for(streams, after)?;
-            let transfers = self
-                .shards
-                .iter()
-                .zip(streams)
-                .map(|(shard, stream)| shard.copier.begin(stream, slots));
-            let mut launch = Launch { transfers: transfers.collect::<Result<_, _>>()? };
-            list(&mut launch)?;
-            let transfers =
-                launch.transfers.into_iter().map(Transfer::finish).collect::<Result<_, _>>()?;
-            let completions = self
-                .shards
-                .iter()
-                .zip(streams)
-                .map(|(shard, stream)| shard.completions.after(stream));
-            Ok(Flight { transfers, completions: completions.collect::<Result<_, _>>()? })
-        };
-        let flight = queue();
-        match &flight {
-            Ok(flight) => {
-                let mut last = None;
-                for (root, shard) in roots.filter(|&(root, shard)| {
-                    last.replace((root.root_id(), shard)) != Some((root.root_id(), shard))
-                }) {
-                    root.fence(flight.completions[shard].event());
-                }
-            }
-            Err(_) => {
-                if let Err(error) = streams.iter().try_for_each(Stream::synchronize) {
-                    self.lose(&error);
-                    roots.for_each(|(root, _)| std::mem::forget(root.clone()));
-                }
-            }
-        }
-        flight
-    }
-}
-
-pub(crate) fn wait_for(streams: &[Stream], events: &[Event]) -> Result<()> {
-    Ok(streams
-        .iter()
-        .try_for_each(|stream| events.iter().try_for_each(|event| stream.wait(event)))?)
-}
-
-impl Flight {
-    /// Each slot's checksum, over all devices. Blocks until they are known.
-    pub(crate) fn checksums(&self) -> Result<Vec<Checksum>, memra_core::Error> {
-        let mut totals = Vec::new();
-        for transfer in &self.transfers {
-            let sums = transfer.checksums()?;
-            totals.resize(sums.len(), Checksum::default());
-            totals.iter_mut().zip(sums).for_each(|(total, &sum)| *total += sum);
-        }
-        Ok(totals)
+impl<'a> Launch<'a> {
+    pub(super) fn new(streams: &'a [Stream], transfers: Vec<Transfer<'a>>) -> Self {
+        Self { streams, transfers, uploads: false }
     }
 
-    pub(crate) fn events(&self) -> Vec<Event> {
-        self.completions.iter().map(|completion| completion.event().clone()).collect()
-    }
-}
-
-impl Launch<'_> {
     /// Moves `segments` of an entry between the engine and the cache. `page` is the entry's number
     /// if it is a page. Restoring a plane that the engine has not bound only sums it.
-    pub(crate) fn segments<'s>(
+    pub(super) fn segments<'s>(
         &mut self,
         slot: usize,
         page: usize,
@@ -189,7 +113,7 @@ impl Launch<'_> {
     }
 
     /// Like [`segments`](Self::segments) for all of a page, and quicker.
-    pub(crate) fn page(
+    pub(super) fn page(
         &mut self,
         slot: usize,
         page: usize,
@@ -280,14 +204,14 @@ impl Launch<'_> {
         device: &Located,
         host: &Located,
         bytes: Range<u64>,
-        to: Level,
+        to: Tier,
     ) -> Result<()> {
         for ours in device.within(bytes) {
             for theirs in host.within(ours.offset..ours.offset + ours.bytes) {
                 let on_device = ours.address + (theirs.offset - ours.offset);
                 let (direction, from, to) = match to {
-                    Level::Device => (Direction::Upload, theirs.address, on_device),
-                    Level::Host => (Direction::Download, on_device, theirs.address),
+                    Tier::Device => (Direction::Upload, theirs.address, on_device),
+                    _ => (Direction::Download, on_device, theirs.address),
                 };
                 self.push(
                     ours.shard,
@@ -299,8 +223,30 @@ impl Launch<'_> {
         Ok(())
     }
 
+    /// Copies `bytes` from one address to another on one device.
+    pub(crate) fn within_device(
+        &mut self,
+        shard: usize,
+        from: u64,
+        to: u64,
+        bytes: u64,
+    ) -> Result<()> {
+        self.push(shard, Direction::Local, Piece::new(0, 0, from, bytes as usize).to(to))
+    }
+
+    /// Holds back what is listed from now on until `events`. They must not be what writes the host
+    /// memory that it reads: the copy engine waits only for what came before the first upload.
+    pub(crate) fn wait(&mut self, events: &[Event]) -> Result<()> {
+        if events.is_empty() {
+            return Ok(());
+        }
+        self.mark()?;
+        wait_for(self.streams, events)
+    }
+
     #[inline(always)]
-    pub(crate) fn push(&mut self, shard: usize, direction: Direction, piece: Piece) -> Result<()> {
+    fn push(&mut self, shard: usize, direction: Direction, piece: Piece) -> Result<()> {
+        self.uploads |= direction == Direction::Upload;
         // SAFETY: see the type's comment. The host tier is one allocation, and so is a reader's scratch.
         unsafe { self.transfers[shard].push(direction, piece) }.map_err(Into::into)
     }

@@ -25,7 +25,7 @@ fn records(folder: &Path) -> Vec<PathBuf> {
 }
 
 /// Stores four pages, one at a time so as to learn their files.
-fn four_pages(layout: &Layout, folder: &Path) -> Vec<PathBuf> {
+pub(crate) fn four_pages(layout: &Layout, folder: &Path) -> Vec<PathBuf> {
     let ((cache, scope), mut files) = (open(on_disk(layout, folder, 1 << 20)), Vec::new());
     for pages in 1..=4 {
         Engine::new(layout).store(&cache, &scope, &text(1, 4 * pages));

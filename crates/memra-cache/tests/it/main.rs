@@ -3,6 +3,7 @@
 #![allow(clippy::undocumented_unsafe_blocks, reason = "each test uses only its tables' blocks")]
 
 mod arrangements;
+mod blocks;
 mod checkpoints;
 #[cfg(feature = "cli")]
 mod cli;
@@ -14,7 +15,10 @@ mod guards;
 mod handoff;
 mod hints;
 mod index;
+mod lifetimes;
+mod loads;
 mod model;
+mod moves;
 mod observability;
 mod ordering;
 mod paged;
@@ -23,6 +27,7 @@ mod recurrent;
 #[cfg(feature = "redis")]
 mod redis;
 mod remote;
+mod scheduling;
 mod scopes;
 mod shards;
 mod stress;

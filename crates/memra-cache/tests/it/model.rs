@@ -2,7 +2,7 @@
 
 use std::collections::{HashMap, HashSet};
 
-use memra_cache::{Eviction, Model, Tier};
+use memra_cache::{Error, Eviction, Model, Tier};
 use memra_core::Device;
 use memra_core::testing::Rig;
 use proptest::prelude::*;
@@ -12,7 +12,7 @@ use crate::engine::{Engine, PAGE, assert_idle, dense, hybrid, open, sized};
 use crate::paged::PagedEngine;
 
 /// Prompts from a small alphabet of pages, so that they share prefixes often.
-fn prompt() -> impl Strategy<Value = Vec<u32>> {
+pub(crate) fn prompt() -> impl Strategy<Value = Vec<u32>> {
     (prop::collection::vec(0..2u32, 0..6), 0..PAGE).prop_map(|(pages, tail)| {
         pages.iter().flat_map(|&page| [page; PAGE]).chain(std::iter::repeat_n(0, tail)).collect()
     })
@@ -80,7 +80,7 @@ proptest! {
         let rig = Rig::simulated(seed);
         let layout = if recurrent { hybrid(rig.device()) } else { dense(rig.device()) };
         let host = if roomy { 4096 } else { host };
-        let cache = sized(&layout, device, host).tenant_share(share).eviction(policy).build().unwrap();
+        let cache = sized(&layout, device, host).tenant_share(share).eviction(policy).write_ahead(seed / 2 * 1024).build().unwrap();
         let load = |model: usize| cache.load_model(Model::new(model.to_string())).unwrap();
         let (mut engine, mut models, mut leases) = (Engine::new(&layout), [load(0), load(1)], Vec::new());
         // For each model and tenant: what its state is salted with, and the positions it has stored.
@@ -145,7 +145,15 @@ proptest! {
         for (action, tokens) in steps {
             match (action, running.len()) {
                 (0, _) => engine.cache.clear(),
-                (1..=4, ..3) => running.extend(engine.prefill(&tokens).map(|(table, _)| (table, tokens))),
+                (1..=4, ..3) => {
+                    engine.cache.settle().unwrap();
+                    // A checkpoint that it hits in the pool takes up to five blocks more.
+                    let fits = tokens.len().div_ceil(PAGE) + 5 * usize::from(recurrent) <= engine.cache.free_blocks();
+                    match engine.prefill(&tokens) {
+                        Ok((table, _)) => running.push((table, tokens)),
+                        Err(error) => prop_assert!(!fits && matches!(error, Error::NoRoom { .. }), "{error}"),
+                    }
+                }
                 (_, 1..) => {
                     let (mut table, tokens) = running.remove(usize::from(action) % running.len());
                     engine.model.compute(&tokens);

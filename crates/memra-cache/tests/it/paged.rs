@@ -14,7 +14,7 @@ pub(crate) struct PagedEngine {
     pub(crate) cache: Cache,
     pub(crate) scope: Scope,
     pub(crate) stream: Stream,
-    pool: [Root; 2],
+    pub(crate) pool: [Root; 2],
     pub(crate) model: Engine,
 }
 
@@ -37,7 +37,7 @@ impl PagedEngine {
         Self { cache, scope, stream: model.streams[0].clone(), pool, model }
     }
 
-    fn state(&mut self) -> State<'_> {
+    pub(crate) fn state(&mut self) -> State<'_> {
         let mut state = State::new(&self.model.layout);
         if let Some(root) = self.model.roots.get_mut(2) {
             state.bind(2, root.view_mut(DType::U8, &[1000]).unwrap()).unwrap();
@@ -46,7 +46,7 @@ impl PagedEngine {
     }
 
     /// Checks the tokens before `from`, and writes the rest.
-    fn run(&mut self, table: &BlockTable, tokens: &[u32], from: usize) {
+    pub(crate) fn run(&mut self, table: &BlockTable, tokens: &[u32], from: usize) {
         for (plane, row_bytes) in [(0, 48), (1, 16)] {
             let (expected, _) = self.model.expected(plane, tokens, tokens.len());
             for (token, row) in expected.chunks(row_bytes).enumerate() {
@@ -98,7 +98,7 @@ impl PagedEngine {
         table.publish(tokens, &self.state(), stream).unwrap().wait().unwrap().tokens()
     }
 
-    fn serve(&mut self, tokens: &[u32]) -> usize {
+    pub(crate) fn serve(&mut self, tokens: &[u32]) -> usize {
         let (mut table, hit) = self.prefill(tokens).unwrap();
         self.publish(&mut table, tokens);
         drop(table);

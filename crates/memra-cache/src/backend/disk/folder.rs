@@ -10,8 +10,8 @@ use std::time::{Duration, Instant};
 use sha2::{Digest, Sha256};
 
 use super::direct;
+use crate::error::{Error, Result};
 use crate::format::{FORMAT, Name, hex};
-use crate::{Error, Result};
 
 /// The alignment that direct I/O needs on common disks, and the unit that space is charged in.
 pub(super) const BLOCK: usize = 4096;

@@ -9,8 +9,8 @@ use memra_pinned::Checksum;
 
 use super::folder::{Files, read_manifest};
 use super::scan::{Scanned, scan};
+use crate::error::{Error, Result};
 use crate::format::{FORMAT, Flaw, Name};
-use crate::{Error, Result};
 
 /// What a disk tier's folder holds.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]

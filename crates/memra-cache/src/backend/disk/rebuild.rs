@@ -5,12 +5,15 @@ use std::collections::{HashMap, HashSet};
 use super::folder::Files;
 use super::scan::{Scanned, Survey, survey};
 use super::{Catalog, DiskPlan};
+use crate::error::Result;
 use crate::format::Name;
-use crate::{Result, Scope};
+use crate::index::{Occasion, Tier};
+use crate::model::Scope;
 
 impl Catalog {
-    /// Dooms what is damaged, orphaned or over the budget. What was written last counts as used last.
-    pub(super) fn rebuild(&mut self, files: &Files, plan: &DiskPlan<'_>) -> Result<()> {
+    /// Lists for removal what is damaged, orphaned or over the budget.
+    /// What was written last counts as used last.
+    pub(super) fn rebuild(&mut self, files: &Files, plan: &DiskPlan) -> Result<()> {
         let layout = plan.layout.digest(plan.opaque);
         let Survey { records, unusable } = survey(files, &layout)?;
         unusable.into_iter().for_each(|name| self.reject(name));
@@ -31,25 +34,25 @@ impl Catalog {
             let scope = Scope::first(origin.model.clone(), layout, Default::default())
                 .tenant(&origin.tenant)
                 .namespace(&origin.namespace);
-            let root = self.book.pin_root(&scope.owner).expect("this generation never ends");
+            let root = self.index.pin_root(&scope.owner).expect("this generation never ends");
             // Each entry on the way down is pinned until its children have been added.
             let mut way = vec![(root, children.remove(&scope.owner.name).unwrap_or_default())];
             while let Some((parent, waiting)) = way.last_mut() {
                 let (parent, Some(record)) = (*parent, waiting.pop()) else {
-                    way.pop().into_iter().for_each(|(done, _)| self.book.unpin(done));
+                    way.pop().into_iter().for_each(|(done, _)| self.index.unpin(done));
                     continue;
                 };
                 let Scanned { name, header, header_bytes, written } = record;
-                let in_place =
-                    header.origin == origin && header.pages_before == self.book.tree[parent].depth;
-                let (true, Ok(checkpoint)) = (in_place, header.fit(plan.layout, plan.opaque))
+                let in_place = header.origin == origin
+                    && header.pages_before == self.index.depth(parent) as u32;
+                let (true, Ok(checkpoint)) = (in_place, header.fit(&plan.layout, plan.opaque))
                 else {
                     self.reject(name);
                     continue;
                 };
-                self.book.pin(parent);
+                self.index.pin(parent);
                 let Ok(id) = self.add(parent, &header, header_bytes, checkpoint, name) else {
-                    self.book.unpin(parent);
+                    self.index.unpin(parent);
                     // What follows it has no room either, and is not damaged.
                     let mut surplus = vec![name];
                     while let Some(name) = surplus.pop() {
@@ -59,10 +62,10 @@ impl Catalog {
                     }
                     continue;
                 };
-                self.book.publish(id, header.checksum);
+                self.index.publish(self.index.reference(id), header.checksum);
                 let below = header.checkpoint.is_none().then(|| children.remove(&name)).flatten();
                 if below.is_none() {
-                    leaves.push((written, name, self.book.tree.reference(id)));
+                    leaves.push((written, name, self.index.reference(id)));
                 }
                 way.push((id, below.unwrap_or_default()));
             }
@@ -71,13 +74,16 @@ impl Catalog {
 
         leaves.sort_unstable_by_key(|&(written, name, _)| (written, name));
         for (.., leaf) in leaves {
-            self.book.tree.resolve(leaf).into_iter().for_each(|id| self.book.touch_end(id));
+            self.index
+                .resolve(leaf)
+                .into_iter()
+                .for_each(|id| self.index.touch_end(Occasion::Store { reply_tokens: 0 }, id));
         }
         Ok(())
     }
 
     fn reject(&mut self, name: Name) {
-        self.book.stats.host.errors += 1;
+        self.index.count(|counters| counters.tiers[Tier::Host].errors += 1);
         self.doomed.push(name);
     }
 }

@@ -10,8 +10,8 @@ use std::time::SystemTime;
 use rustix::io::Errno;
 
 use super::folder::{BLOCK, Files};
+use crate::error::{Error, Result};
 use crate::format::{Flaw, Header, Name, Origin};
-use crate::{Error, Result};
 
 /// A cold disk answers many small reads at once about as fast as one.
 const MOST_THREADS: usize = 32;

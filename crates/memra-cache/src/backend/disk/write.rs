@@ -7,94 +7,100 @@ use parking_lot::{Condvar, Mutex};
 
 use super::Disk;
 use super::folder::{BLOCK, Incoming};
-use crate::Result;
-use crate::format::{Header, Name};
+use crate::backend::{Chain, Link, Source, Written};
+use crate::error::Result;
 use crate::index::NodeRef;
-use crate::index::node_map::NodeId;
-use crate::request::runtime::Runtime;
-use crate::tiering::read::Reader;
-use crate::tiering::spill::{Chain, Sink};
 
-/// Less than this is not worth a second writer.
+const MOST_WRITERS: u64 = 4;
+/// Less than this is not worth another writer.
 const BYTES_A_WRITER: u64 = 4 << 20;
 
-impl Sink for Disk {
-    fn write(&self, shared: &Runtime, chain: &mut Chain, readers: &mut [Reader]) -> Result<bool> {
-        let now = (shared.clock)();
-        let start = self.change(|catalog| {
-            catalog.book.now = catalog.book.now.max(now);
-            catalog.follow(chain)
-        });
-        let Some((known, parent, parent_name)) = start.0 else { return Ok(true) };
-        let names = chain.name_from(known, parent_name);
-        let links = &chain.links[known..];
-        let described = |(_, header): &(_, Header)| {
-            (
-                header.encode(BLOCK).len(),
-                header.fit(&shared.layout, shared.memory.pool().is_some()).ok().flatten(),
-            )
-        };
-        let described: Vec<_> = links.iter().map(described).collect();
-        let ((ids, last), swept) = self.change(|catalog| {
-            let (mut ids, mut last) = (Vec::new(), parent);
-            for (((_, header), name), (header_bytes, checkpoint)) in
-                links.iter().zip(&names).zip(described)
-            {
-                let Ok(id) = catalog.add(last, header, header_bytes, checkpoint, *name) else {
-                    break;
-                };
-                last = id;
-                ids.push(id);
-            }
-            catalog.book.touch_end(last);
-            (ids, last)
-        });
-
-        let written = self.write_records(shared, readers, links, &names, &ids);
-        let released = self.change(|catalog| catalog.book.unpin(last)).1;
-        swept.and(written).and(released).map(|()| ids.len() == links.len())
-    }
+/// A record that the catalog has made room for.
+struct Planned<'a> {
+    /// Its number in the chain.
+    number: usize,
+    link: &'a Link,
+    node: NodeRef,
 }
 
 impl Disk {
-    /// Writes the first of `links`, which the catalog has as `ids`, side by side. They are put in
-    /// place in order, so none is ever an orphan.
-    fn write_records(
-        &self,
-        shared: &Runtime,
-        readers: &mut [Reader],
-        links: &[(NodeRef, Header)],
-        names: &[Name],
-        ids: &[NodeId],
-    ) -> Result<()> {
+    pub(super) fn write_chain(&self, chain: &Chain, source: &dyn Source) -> Result<Written> {
+        let mut catalog = self.catalog.lock_last();
+        while catalog.close_overdue() {
+            catalog.pause();
+        }
+        let Some((mut last, since)) = catalog.open(chain) else { return Ok(Written::Orphaned) };
+        let mut known = 0;
+        while let Some(Link { header, .. }) = chain.links.get(known)
+            && let Some(child) = catalog.index.child(last, &header.key())
+        {
+            // A checkpoint that has gained its logits replaces the one without.
+            if catalog.index.checkpoint(child).is_some_and(|old| header.has_planes_beyond(old)) {
+                catalog.index.discard(child);
+                break;
+            }
+            catalog.index.move_pin(last, child);
+            (known, last) = (known + 1, child);
+            catalog.pause();
+        }
+        drop(catalog);
+
+        let mut planned = Vec::new();
+        for (number, link) in chain.links.iter().enumerate().skip(known) {
+            let Link { name, header, .. } = link;
+            let checkpoint = header.fit(&self.plan.layout, self.plan.opaque).ok().flatten();
+            let header_bytes = header.encode(BLOCK).len();
+            let mut catalog = self.catalog.lock_last();
+            let Ok(id) = catalog.add(last, header, header_bytes, checkpoint, *name) else { break };
+            last = id;
+            planned.push(Planned { number, link, node: catalog.index.reference(id) });
+        }
+        let refused = known + planned.len() < chain.links.len()
+            && self.catalog.lock_last().index.is_live(last);
+
+        let swept = self.sweep(&mut self.folder.lock());
+        let written = self.write_records(&planned, source);
+        let mut catalog = self.catalog.lock_last();
+        let links = known
+            + planned
+                .iter()
+                .take_while(|record| catalog.index.resolve(record.node).is_some())
+                .count();
+        // Records that were not written must give their room back at once.
+        match catalog.index.last_live(last) {
+            Some(live) => {
+                catalog.index.move_pin(last, live);
+                catalog.keep_open(live, since);
+            }
+            None => catalog.index.unpin(last),
+        }
+        swept
+            .and(written)
+            .map(|()| if refused { Written::Full(links) } else { Written::Links(links) })
+    }
+
+    /// Writes the records side by side. They are put in place in order, so none is ever an orphan.
+    fn write_records(&self, planned: &[Planned<'_>], source: &dyn Source) -> Result<()> {
         let (next, committed, turn) = (AtomicUsize::new(0), Mutex::new(0), Condvar::new());
-        let work = |reader: &mut Reader| {
+        let work = || {
             let mut result = Ok(());
-            while let Some(link) =
-                Some(next.fetch_add(1, Ordering::Relaxed)).filter(|&link| link < ids.len())
-            {
-                let wanted = self.catalog.lock().book.tree[ids[link]].is_live();
-                let incoming = if wanted {
-                    self.write_incoming(shared, reader, &links[link], &names[link])
-                } else {
-                    Ok(None)
-                };
+            loop {
+                let place = next.fetch_add(1, Ordering::Relaxed);
+                let Some(record) = planned.get(place) else { return result };
+                let incoming = self.write_incoming(record, source);
                 let mut committed = committed.lock();
-                turn.wait_while(&mut committed, |committed| *committed != link);
-                result = result.and(self.commit(ids[link], &links[link].1, incoming));
+                turn.wait_while(&mut committed, |committed| *committed != place);
+                result = result.and(self.commit(record, incoming));
                 *committed += 1;
                 turn.notify_all();
             }
-            result
         };
-        let helpers =
-            links.iter().map(|(_, header)| header.payload_bytes).sum::<u64>() / BYTES_A_WRITER;
-        let (ours, spare) = readers.split_first_mut().expect("a spiller has readers");
+        let bytes: u64 = planned.iter().map(|record| record.link.header.payload_bytes).sum();
         thread::scope(|threads| {
-            let spawn = |reader| thread::Builder::new().spawn_scoped(threads, || work(reader)).ok();
+            let spawn = |_| thread::Builder::new().spawn_scoped(threads, work).ok();
             let helpers: Vec<_> =
-                spare.iter_mut().take(helpers as usize).filter_map(spawn).collect();
-            let ours = work(ours);
+                (1..MOST_WRITERS.min(1 + bytes / BYTES_A_WRITER)).filter_map(spawn).collect();
+            let ours = work();
             helpers
                 .into_iter()
                 .map(|helper| helper.join().expect("a disk writer panicked"))
@@ -102,38 +108,41 @@ impl Disk {
         })
     }
 
+    fn is_wanted(&self, record: &Planned<'_>) -> bool {
+        self.catalog.lock_last().index.resolve(record.node).is_some()
+    }
+
     /// Writes one record under a temporary name. `None` if its entry has gone or is damaged.
     fn write_incoming(
         &self,
-        shared: &Runtime,
-        reader: &mut Reader,
-        (node, header): &(NodeRef, Header),
-        name: &Name,
+        record: &Planned<'_>,
+        source: &dyn Source,
     ) -> Result<Option<Incoming>> {
-        let mut incoming = self.files.create(name, header.encode(BLOCK))?;
-        let sound = reader.read_node(shared, *node, |bytes| incoming.append(bytes))?;
+        if !self.is_wanted(record) {
+            return Ok(None);
+        }
+        let mut incoming =
+            self.files.create(&record.link.name, record.link.header.encode(BLOCK))?;
+        let sound = source.read(record.number, &mut |bytes| incoming.append(bytes))?;
         // An entry of no bytes still has its header to write.
         incoming.append(&[])?;
         Ok(sound.then_some(incoming))
     }
 
     /// Puts a written record in place, or discards its entry and all that follow it.
-    fn commit(
-        &self,
-        id: NodeId,
-        header: &Header,
-        incoming: Result<Option<Incoming>>,
-    ) -> Result<()> {
+    fn commit(&self, record: &Planned<'_>, incoming: Result<Option<Incoming>>) -> Result<()> {
         let mut folder = self.folder.lock();
         let swept = self.sweep(&mut folder);
-        let wanted = self.catalog.lock().book.tree[id].is_live();
         let placed = incoming.and_then(|incoming| {
-            incoming.filter(|_| wanted).map(|incoming| folder.commit(incoming)).transpose()
+            incoming
+                .filter(|_| self.is_wanted(record))
+                .map(|incoming| folder.commit(incoming))
+                .transpose()
         });
-        let book = &mut self.catalog.lock().book;
+        let index = &mut self.catalog.lock_last().index;
         match placed {
-            Ok(Some(())) => _ = book.publish(id, header.checksum),
-            _ => book.discard(id),
+            Ok(Some(())) => _ = index.publish(record.node, record.link.header.checksum),
+            _ => index.discard(record.node.id()),
         }
         placed.and(swept)
     }

@@ -11,7 +11,7 @@ use parking_lot::Mutex;
 use redis::{Client, Cmd, RedisError, RedisResult, TlsCertificates, Value, cmd};
 
 use super::{RemoteError, RemoteStore};
-use crate::{Error, Result};
+use crate::error::{Error, Result};
 
 /// After a connection fails, calls fail at once for this long instead of each waiting for it.
 const REST: Duration = Duration::from_millis(500);

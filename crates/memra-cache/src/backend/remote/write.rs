@@ -1,31 +1,31 @@
 //! Writing the records that the store lacks.
 
 use super::{BATCH_BYTES, MOST_KEYS, MOST_TAILS, Remote, VALUE_BYTES, tails};
-use crate::Result;
-use crate::format::{Header, Name};
-use crate::request::runtime::Runtime;
-use crate::tiering::lower::after;
-use crate::tiering::read::Reader;
-use crate::tiering::spill::{Chain, Sink};
+use crate::backend::{Chain, Link, Source, Written, after};
+use crate::error::Result;
 
-impl Sink for Remote {
-    fn write(&self, shared: &Runtime, chain: &mut Chain, readers: &mut [Reader]) -> Result<bool> {
-        let deadline = || after(shared.lower.patience);
+impl Remote {
+    pub(super) fn write_chain(&self, chain: &Chain, source: &dyn Source) -> Result<Written> {
+        let deadline = || after(self.timeout);
         // The epoch comes first: if a purge has replaced it, the entries are gone too.
         let keys = self.keys(&chain.owner.tenant, deadline())?;
-        let names = chain.name_from(0, chain.owner.name);
-        let record_keys = |(name, (_, header)): (&Name, &(_, Header))| {
+        let record_keys = |Link { name, header, .. }: &Link| {
             keys.values(name, header.payload_bytes).chain([keys.header(name)]).collect()
         };
-        let records: Vec<Vec<String>> = names.iter().zip(&chain.links).map(record_keys).collect();
-        let mut there = self.touch(&records.concat(), deadline())?.into_iter();
+        let records: Vec<Vec<String>> = chain.links.iter().map(record_keys).collect();
+        let parent = (chain.parent != chain.owner.name).then(|| keys.header(&chain.parent));
+        let asked: Vec<_> = parent.iter().chain(records.iter().flatten()).cloned().collect();
+        let mut there = self.touch(&asked, deadline())?.into_iter();
+        if parent.is_some() && there.next() != Some(true) {
+            return Ok(Written::Orphaned);
+        }
 
         let mut batch = Vec::<(&str, Vec<u8>)>::new();
         let send = |batch: &mut Vec<(&str, Vec<u8>)>, least: u64| -> Result<()> {
             if batch.len() >= MOST_KEYS
                 || batch.iter().map(|(_, value)| value.len() as u64).sum::<u64>() >= least
             {
-                self.0.put(
+                self.store.put(
                     &batch.iter().map(|(key, value)| (*key, &value[..])).collect::<Vec<_>>(),
                     deadline(),
                 )?;
@@ -33,22 +33,17 @@ impl Sink for Remote {
             }
             Ok(())
         };
-        for ((node, header), record) in chain.links.iter().zip(&records) {
-            // What is recomputed after a bad copy must replace that copy.
+        let mut links = 0;
+        for (Link { header, replaces, .. }, record) in chain.links.iter().zip(&records) {
             let whole =
                 there.by_ref().take(record.len()).filter(|&there| there).count() == record.len();
-            let mut book = shared.book.lock();
-            let own_work = book
-                .tree
-                .resolve(*node)
-                .is_some_and(|id| std::mem::take(&mut book.tree[id].own_work));
-            drop(book);
-            if whole && !own_work {
+            if whole && !replaces {
+                links += 1;
                 continue;
             }
             let (mut record, mut value) = (record.iter(), Vec::new());
             let mut left = header.payload_bytes;
-            let read = readers[0].read_node(shared, *node, |mut bytes| {
+            let read = source.read(links, &mut |mut bytes| {
                 while let Some(part) = bytes
                     .split_off(..bytes.len().min(VALUE_BYTES as usize - value.len()))
                     .filter(|part| !part.is_empty())
@@ -66,11 +61,14 @@ impl Sink for Remote {
                 break;
             }
             batch.extend(record.next().map(|key| (&**key, header.encode(1))));
+            links += 1;
         }
         send(&mut batch, 1)?;
 
-        if let Some((parent, checkpoint)) =
-            chain.links.last().and_then(|(_, last)| Some((last.parent, last.checkpoint.as_ref()?)))
+        if let Some((parent, checkpoint)) = chain
+            .links
+            .last()
+            .and_then(|last| Some((last.header.parent, last.header.checkpoint.as_ref()?)))
         {
             // Two machines can lose each other's update here. That is a miss, until the next store.
             let key = keys.tails(&parent);
@@ -83,8 +81,8 @@ impl Sink for Remote {
                 .take(MOST_TAILS)
                 .flat_map(|len| len.to_le_bytes())
                 .collect();
-            self.0.put(&[(&key, &list)], deadline())?;
+            self.store.put(&[(&key, &list)], deadline())?;
         }
-        Ok(true)
+        Ok(Written::Links(links))
     }
 }

@@ -26,7 +26,7 @@ use survival::Survival;
 
 use super::{Candidate, Occasion, Policy, Step, Visit};
 use crate::index::TenantId;
-use crate::index::node_map::{NodeId, NodeMap};
+use crate::index::{NodeId, NodeMap};
 
 #[derive(Debug)]
 pub(super) struct Adaptive {

@@ -2,7 +2,7 @@ use std::time::Duration;
 
 use super::{Candidate, Policy, Ranked, Step, Visit};
 use crate::index::TenantId;
-use crate::index::node_map::{NodeId, NodeMap};
+use crate::index::{NodeId, NodeMap};
 
 /// Evicts the leaf that was visited longest ago.
 #[derive(Debug, Default)]

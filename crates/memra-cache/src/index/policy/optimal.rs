@@ -2,7 +2,7 @@ use std::time::Duration;
 
 use super::{Candidate, Occasion, Policy, Ranked, Step, Visit};
 use crate::index::TenantId;
-use crate::index::node_map::{NodeId, NodeMap};
+use crate::index::{NodeId, NodeMap};
 
 /// Belady's rule, for planning only: evicts the leaf whose next use is furthest off.
 #[derive(Debug)]

@@ -1,8 +1,8 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use super::Candidate;
+use crate::index::NodeId;
 use crate::index::TenantId;
-use crate::index::node_map::NodeId;
 
 /// Candidates in the order of a rank, overall and for each tenant.
 #[derive(Debug, Default)]
@@ -30,6 +30,10 @@ impl<R: Copy + Default + Ord> Ranked<R> {
 
     pub(crate) fn iter(&self) -> impl Iterator<Item = (NodeId, TenantId)> {
         self.all.iter().map(|(&(_, id), &tenant)| (id, tenant))
+    }
+
+    pub(crate) fn last(&self) -> Option<NodeId> {
+        self.all.keys().next_back().map(|&(_, id)| id)
     }
 
     pub(crate) fn first(&mut self, tenant: Option<TenantId>) -> Option<(R, NodeId)> {

@@ -3,7 +3,7 @@ use std::time::Duration;
 
 use super::{Candidate, Occasion, Policy, Ranked, Step, Visit};
 use crate::index::TenantId;
-use crate::index::node_map::{NodeId, NodeMap};
+use crate::index::{NodeId, NodeMap};
 
 /// An entry starts on probation, and a lookup that reaches it protects it. Leaves on probation go
 /// first. When too many are protected, those visited longest ago return to probation.

@@ -3,7 +3,7 @@
 use memra_core::DeviceId;
 
 use super::EngineSide;
-use crate::model::layout::Kind;
+use crate::model::Kind;
 
 /// The addresses of a copying engine's request: its first plane of rows, and its first state plane.
 #[derive(Debug, Default, PartialEq, Eq)]

@@ -5,7 +5,7 @@ use std::ops::Range;
 use memra_tensor::View;
 use smallvec::{SmallVec, smallvec};
 
-use crate::PlaneProblem;
+use crate::error::PlaneProblem;
 
 const MAX_FRAGMENTS: usize = 1 << 16;
 

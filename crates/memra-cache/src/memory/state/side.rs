@@ -3,11 +3,11 @@
 use std::ops::Range;
 
 use memra_core::DeviceId;
-use memra_tensor::KeepAlive;
 
 use super::{Bound, Place};
-use crate::model::layout::{Kind, Segment};
-use crate::{Checkpoint, Error, Layout, PlaneProblem, Pool, Result};
+use crate::error::{Error, PlaneProblem, Result};
+use crate::memory::Pool;
+use crate::model::{Checkpoint, Kind, Layout, Segment};
 
 /// One request's memory: its state, and for a paged engine its blocks of the pool.
 #[derive(Clone, Copy)]
@@ -66,19 +66,22 @@ impl<'a> EngineSide<'a> {
         pooled.or_else(|| Some((self.place.state?.planes[plane].as_ref()?, self.place.table)))
     }
 
-    /// Each root, with its shard.
-    pub(crate) fn roots(self) -> impl Iterator<Item = (&'a KeepAlive, usize)> {
+    /// Where the memory starts that no other request may be restored into: the first plane that
+    /// is not in the pool, and every state plane.
+    pub(crate) fn origins(&self) -> impl Iterator<Item = (DeviceId, u64)> {
         let planes = self.layout.planes().iter().enumerate();
-        planes.filter_map(move |(number, plane)| Some((&self.plane(number)?.0.root, plane.shard)))
-    }
-
-    /// Tells this request's memory from any other's.
-    pub(crate) fn identity(&self) -> Option<(DeviceId, u64)> {
-        self.layout.planes().iter().enumerate().find_map(|(number, plane)| {
+        let ours = planes.filter(|(_, plane)| {
+            self.pool.is_none() || !plane.is_paged() && plane.kind != Kind::Logits
+        });
+        let bound = ours.filter_map(|(number, plane)| {
             let (bound, table) =
                 self.plane(number).filter(|(bound, _)| bound.geometry.row_bytes() > 0)?;
-            Some((plane.device.id(), bound.geometry.origin(table)))
-        })
+            Some((plane, bound.geometry.origin(table)))
+        });
+        let telling = bound
+            .enumerate()
+            .filter(|(place, (plane, _))| *place == 0 || plane.kind == Kind::State);
+        telling.map(|(_, (plane, address))| (plane.device.id(), address))
     }
 
     pub(crate) fn check_layout(&self) -> Result<()> {
@@ -88,6 +91,16 @@ impl<'a> EngineSide<'a> {
         }
     }
 
+    /// Whether any plane that only a checkpoint holds is bound.
+    pub(crate) fn has_checkpoint_planes(&self) -> bool {
+        let mut planes = self
+            .layout
+            .planes()
+            .iter()
+            .zip(self.place.state.map_or(&[][..], |state| &state.planes));
+        planes.any(|(plane, bound)| bound.is_some() && !plane.is_paged())
+    }
+
     /// The checkpoint that the bound planes make at `tokens.end`, or `None` if none of a
     /// checkpoint's planes is bound and it is not `wanted` anyway.
     pub(crate) fn checkpoint(
@@ -95,33 +108,35 @@ impl<'a> EngineSide<'a> {
         tokens: Range<usize>,
         wanted: bool,
     ) -> Result<Option<Checkpoint>> {
-        let planes = || self.layout.planes().iter().enumerate();
-        if !wanted
-            && !planes().any(|(number, plane)| !plane.is_paged() && self.plane(number).is_some())
-        {
+        if !wanted && !self.has_checkpoint_planes() {
             return Ok(None);
         }
-        let sizes = planes().map(|(number, plane)| match self.plane(number) {
-            _ if plane.kind == Kind::Rows => Ok(None),
-            None if !plane.optional => Err(plane.problem(PlaneProblem::Unbound)),
-            bound => Ok(bound.map(|(bound, _)| bound.geometry.row_bytes())),
+        let sizes = self.layout.planes().iter().enumerate().map(|(number, plane)| {
+            match self.plane(number) {
+                _ if plane.kind == Kind::Rows => Ok(None),
+                None if !plane.optional => Err(plane.problem(PlaneProblem::Unbound)),
+                bound => Ok(bound.map(|(bound, _)| bound.geometry.row_bytes())),
+            }
         });
         let metadata = self.place.state.map(|state| state.metadata.clone()).unwrap_or_default();
         let sizes = sizes.collect::<Result<_>>()?;
         Ok(Some(Checkpoint::new(self.layout, tokens, sizes, metadata, self.pool.is_some())))
     }
 
-    /// Checks that the first `pages` pages and the checkpoint can be read, or written.
+    /// Checks that these pages and the checkpoint can be read, or written.
     ///
     /// Planes in the pool always suit.
     pub(crate) fn check(
         &self,
-        pages: usize,
+        pages: Range<usize>,
         checkpoint: Option<&Checkpoint>,
         access: Access,
     ) -> Result<()> {
-        let page_rows = |segment: &'a Segment| (segment, 0..segment.rows_in(pages).start);
-        let pages = self.layout.page().segments.iter().filter(|_| pages > 0).map(page_rows);
+        let page_rows = |segment: &'a Segment| {
+            (segment, segment.rows_in(pages.start).start..segment.rows_in(pages.end).start)
+        };
+        let has_pages = !pages.is_empty() && self.pool.is_none();
+        let pages = self.layout.page().segments.iter().filter(|_| has_pages).map(page_rows);
         let segments = checkpoint.iter().flat_map(|checkpoint| &checkpoint.shape.segments);
         let mut most_blocks: Option<(usize, &[u32])> = None;
         for (segment, rows) in pages.chain(segments.map(|segment| (segment, segment.rows.clone())))

@@ -1,7 +1,7 @@
 use memra_core::{DType, Device};
 
 use super::Layout;
-use crate::{Error, PlaneProblem, Result};
+use crate::error::{Error, PlaneProblem, Result};
 
 /// Keeps every size in a layout far from overflow.
 const MAX_ROW_BYTES: usize = 1 << 28;
@@ -119,8 +119,43 @@ impl Plane {
         (self.kind == Kind::Rows).then(|| self.row_elements.saturating_mul(self.dtype.size()))
     }
 
-    /// Whether its rows are stored in pages.
-    pub(crate) fn is_paged(&self) -> bool {
+    /// How many tokens each row stands for: 1 unless it is [pooled](Self::pooled).
+    pub fn tokens_per_row(&self) -> usize {
+        self.tokens_per_row
+    }
+
+    /// The length of its [window](Self::window), if it has one.
+    pub fn window_tokens(&self) -> Option<usize> {
+        self.window
+    }
+
+    /// Its [lookahead](Self::lookahead).
+    pub fn lookahead_tokens(&self) -> usize {
+        self.lookahead
+    }
+
+    /// The [layer](Self::layer) that reads it.
+    pub fn layer_index(&self) -> usize {
+        self.layer
+    }
+
+    /// How many elements a row has, or `None` for state and logits.
+    pub fn row_elements(&self) -> Option<usize> {
+        (self.kind == Kind::Rows).then_some(self.row_elements)
+    }
+
+    /// Whether a checkpoint may go without it.
+    pub fn is_optional(&self) -> bool {
+        self.optional
+    }
+
+    /// Whether it holds [logits](Self::logits).
+    pub fn is_logits(&self) -> bool {
+        self.kind == Kind::Logits
+    }
+
+    /// Whether its rows are stored in pages, and so belong in a paged engine's pool.
+    pub fn is_paged(&self) -> bool {
         self.kind == Kind::Rows && self.window.is_none()
     }
 

@@ -3,7 +3,7 @@
 use memra_core::{DType, Device};
 
 use super::{Layout, Plane};
-use crate::{Error, Result};
+use crate::error::{Error, Result};
 
 /// The size of one attention layer's K and V.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

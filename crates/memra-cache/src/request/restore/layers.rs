@@ -2,7 +2,7 @@ use std::collections::BTreeMap;
 
 use memra_core::{Event, Stream};
 
-use crate::Result;
+use crate::error::Result;
 
 /// When each layer of a restore will have arrived. See [`RestoreBatch::launch_by_layer`](super::RestoreBatch).
 #[derive(Clone, Debug, Default)]

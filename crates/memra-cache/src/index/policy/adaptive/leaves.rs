@@ -3,8 +3,8 @@
 use std::collections::HashMap;
 
 use super::lottery::Lottery;
+use crate::index::NodeId;
 use crate::index::TenantId;
-use crate::index::node_map::NodeId;
 use crate::index::policy::{Candidate, Ranked};
 
 #[derive(Debug, Default)]

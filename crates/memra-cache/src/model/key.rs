@@ -1,16 +1,28 @@
-//! Cutting a prompt into the keys of its pages and checkpoints.
+//! Cuts a prompt into the keys of its pages and checkpoints.
 
-use super::Role;
-use crate::{Layout, Scope};
+use super::{HitRules, Scope};
 
-/// What tells a node from its siblings. Keys are always compared whole.
+/// What a key names.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+pub(crate) enum Role {
+    #[default]
+    Page,
+    Checkpoint,
+    /// The state of a preempted request. No prompt matches it, and it goes with its lease.
+    Parked,
+    /// The start of a scope's prompts.
+    Root,
+}
+
+/// Tells an entry from the others that follow the same page. Keys are always compared whole.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Key<'a> {
     pub(crate) role: Role,
-    /// With the lookahead.
+    /// The entry's own tokens, and the layout's lookahead after them.
     pub(crate) tokens: &'a [u32],
     /// For a checkpoint, how many tokens after its last page it has consumed.
     pub(crate) tail_len: u32,
+    /// A digest of the adapters and media that start within the tokens.
     pub(crate) binding: Option<[u8; 32]>,
 }
 
@@ -20,15 +32,13 @@ impl<'a> Key<'a> {
     }
 }
 
-/// A [`Key`] that can leave the book's lock.
+/// A [`Key`] with its own copy of the tokens.
+#[derive(Debug)]
 pub(crate) struct OwnedKey(Key<'static>, Vec<u32>);
 
 impl OwnedKey {
-    pub(super) fn new(key: Key<'_>) -> Self {
-        Self(
-            Key { role: key.role, tokens: &[], tail_len: key.tail_len, binding: key.binding },
-            key.tokens.to_vec(),
-        )
+    pub(crate) fn new(Key { role, tokens, tail_len, binding }: Key<'_>) -> Self {
+        Self(Key { role, tokens: &[], tail_len, binding }, tokens.to_vec())
     }
 
     pub(crate) fn as_key(&self) -> Key<'_> {
@@ -40,27 +50,24 @@ impl OwnedKey {
 pub(crate) struct Prompt<'a> {
     pub(crate) scope: &'a Scope,
     pub(crate) tokens: &'a [u32],
-    pub(crate) page_tokens: usize,
-    pub(crate) lookahead: usize,
+    pub(crate) rules: HitRules,
 }
 
 impl<'a> Prompt<'a> {
-    pub(crate) fn new(layout: &Layout, scope: &'a Scope, tokens: &'a [u32]) -> Self {
-        Self { scope, tokens, page_tokens: layout.page_tokens(), lookahead: layout.lookahead() }
-    }
-
     /// The furthest position whose rows these tokens determine.
     pub(crate) fn position(&self) -> usize {
-        self.tokens.len().saturating_sub(self.lookahead)
+        self.tokens.len().saturating_sub(self.rules.lookahead)
     }
 
+    /// How many whole pages it has.
     pub(crate) fn pages(&self) -> usize {
-        self.position() / self.page_tokens
+        self.position() / self.rules.page_tokens
     }
 
     #[inline]
     pub(crate) fn page_key(&self, page: usize) -> Key<'a> {
-        let tokens = page * self.page_tokens..(page + 1) * self.page_tokens + self.lookahead;
+        let HitRules { page_tokens, lookahead, .. } = self.rules;
+        let tokens = page * page_tokens..(page + 1) * page_tokens + lookahead;
         Key {
             binding: self.scope.binding(tokens.clone()),
             ..Key::bare(Role::Page, &self.tokens[tokens])
@@ -69,8 +76,8 @@ impl<'a> Prompt<'a> {
 
     /// The key of a checkpoint at `position`, which is at most [`position`](Self::position).
     pub(crate) fn checkpoint_key(&self, position: usize) -> Key<'a> {
-        let tail_len = position % self.page_tokens;
-        let tokens = position - tail_len..position + self.lookahead;
+        let tail_len = position % self.rules.page_tokens;
+        let tokens = position - tail_len..position + self.rules.lookahead;
         let binding = self.scope.binding(tokens.clone());
         Key {
             role: Role::Checkpoint,

@@ -10,9 +10,9 @@ use std::sync::Arc;
 
 use parking_lot::Mutex;
 
-use super::Verdict;
-use crate::Scope;
-use crate::memory::state::{EngineSide, Footprint};
+use super::verdict::Verdict;
+use crate::memory::{EngineSide, Footprint};
+use crate::model::Scope;
 
 /// A failure that its engine never reads is remembered until this many later ones are.
 const MOST_GUARDS: usize = 4096;

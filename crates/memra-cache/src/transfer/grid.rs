@@ -2,32 +2,24 @@
 
 use memra_pinned::{Column, Row};
 
-use super::{Action, Launch};
-use crate::Result;
-use crate::index::Level;
-use crate::memory::state::PageSlot;
-use crate::request::runtime::{Entry, Runtime};
-
-/// Which way pages go between the device tier and the engine.
-#[derive(Clone, Copy, PartialEq)]
-pub(crate) enum Way {
-    Restore,
-    Store,
-}
+use super::launch::Action;
+use super::{Launch, Route, Way};
+use crate::error::Result;
+use crate::index::{Entry, Tier};
+use crate::memory::PageSlot;
 
 impl Launch<'_> {
     /// Moves the first of `entries` that are pages on the device, and returns how many they are.
-    /// The first has slot `first_slot`. A pool's pages are in place already, and are only summed.
-    pub(crate) fn device_pages(
+    /// The first has slot `first_slot`.
+    pub(super) fn device_pages(
         &mut self,
-        shared: &Runtime,
+        &Route { memory, way, .. }: &Route<'_>,
         first_slot: usize,
         entries: &[Entry],
         parts: &[PageSlot<'_>],
-        way: Way,
     ) -> Result<usize> {
         let pages = &entries[..entries.iter().take_while(|entry| entry.is_device_page()).count()];
-        let in_place = shared.memory.pool().is_some();
+        let in_place = memory.pool().is_some();
         let from_cache = way == Way::Restore && !in_place;
         for parts in parts
             .chunk_by(|a, b| a.shard == b.shard && a.is_indexed_like(b))
@@ -36,17 +28,17 @@ impl Launch<'_> {
             let (first, bytes) = (&parts[0], parts.iter().map(|part| part.bytes).sum::<u64>());
             let mut rows = Vec::with_capacity(pages.len());
             for (slot, entry) in (first_slot..).zip(pages).filter(|_| bytes > 0) {
-                let located = (!in_place).then(|| shared.locate(entry));
+                let located = (!in_place).then(|| memory.locate_entry(entry));
                 let (cached, room) =
                     located.as_ref().map_or((0, bytes), |located| located.at(first.offset));
-                match (&located, way) {
+                match &located {
                     // A page in scattered frames is listed piece by piece.
-                    (Some(located), Way::Restore) if room < bytes => {
-                        self.page(slot, entry.page, parts, Action::Restore(Level::Device, located))?
-                    }
-                    (Some(located), Way::Store) if room < bytes => {
-                        self.page(slot, entry.page, parts, Action::Store(Level::Device, located))?
-                    }
+                    Some(located) if room < bytes => self.page(
+                        slot,
+                        entry.page,
+                        parts,
+                        Action::Copy(way, Tier::Device, located),
+                    )?,
                     _ => {
                         let engine = first.place(entry.page);
                         let (from, to) =

@@ -3,12 +3,11 @@
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, OnceLock};
 
-use memra_pinned::wait::Completion;
-
-use super::Dependency;
-use crate::request::runtime::Runtime;
-use crate::transfer::job::Job;
-use crate::{Error, Result, Tier};
+use super::Runtime;
+use super::guard::Dependency;
+use crate::error::{Error, Result};
+use crate::index::{ByTier, Tier};
+use crate::transfer::Job;
 
 /// The result of a restore.
 #[derive(Clone, Debug)]
@@ -20,7 +19,7 @@ pub struct Restored {
 
 #[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct Outcome {
-    pub(crate) by_tier: [usize; 4],
+    pub(crate) by_tier: ByTier<usize, 4>,
     pub(crate) failure: Option<Failure>,
 }
 
@@ -35,11 +34,15 @@ pub(crate) struct Failure {
 
 impl Outcome {
     pub(crate) fn tokens(&self) -> usize {
-        self.by_tier.iter().sum()
+        self.by_tier.0.iter().sum()
     }
 }
 
 impl Restored {
+    pub(super) fn of(verdict: Arc<Verdict>) -> Self {
+        Self { outcome: verdict.outcome.get().copied().unwrap_or_default(), verdict }
+    }
+
     /// How many tokens' state is in place and verified. The engine computes from there on.
     ///
     /// At 0, state planes may hold anything, and the engine starts them afresh.
@@ -50,7 +53,7 @@ impl Restored {
 
     /// How many of those tokens came from `tier`.
     pub fn tokens_from(&self, tier: Tier) -> usize {
-        self.outcome.by_tier[tier as usize]
+        self.outcome.by_tier[tier]
     }
 
     /// Whether fewer tokens are good than were leased: an entry failed its check, or was purged or
@@ -65,21 +68,16 @@ impl Restored {
 pub(crate) struct Verdict {
     pub(crate) job: OnceLock<Arc<Job>>,
     pub(crate) outcome: OnceLock<Outcome>,
-    /// The engine has read how many tokens are good.
+    /// Whether the engine has read how many tokens are good.
     seen: AtomicBool,
-    /// The engine asked to compute on layers before they were verified.
+    /// Whether the engine asked to compute on layers before they were verified.
     pub(crate) overlapped: AtomicBool,
 }
 
 impl Verdict {
     /// After a failure: whether the engine has been told, and has computed nothing from it.
-    pub(crate) fn is_acknowledged(&self) -> bool {
+    fn is_acknowledged(&self) -> bool {
         self.seen.load(Ordering::Acquire) && !self.overlapped.load(Ordering::Acquire)
-    }
-
-    /// What a store must wait for before it can know whether its state is sound.
-    pub(crate) fn pending(&self) -> &[Completion] {
-        self.job.get().map_or(&[], |job| &job.completions)
     }
 
     /// Whether no store need depend on it any more.
@@ -94,14 +92,10 @@ impl Runtime {
     /// Refuses state from a restore that failed, and returns those whose result is still to come.
     pub(crate) fn check_sound(&self, mut on: Vec<Dependency>) -> Result<Vec<Dependency>> {
         if on.iter().any(|dependency| dependency.is_sound() == Some(false)) {
-            return Err(self.refuse_unverified());
+            self.tiers.lock().count(|counters| counters.refusals.unverified += 1);
+            return Err(Error::Unverified);
         }
         on.retain(|dependency| dependency.is_sound() != Some(true));
         Ok(on)
-    }
-
-    pub(crate) fn refuse_unverified(&self) -> Error {
-        self.book.lock().stats.refusals.unverified += 1;
-        Error::Unverified
     }
 }

@@ -1,0 +1,188 @@
+//! Giving a prompt's new entries their frames, and publishing them once they are written.
+
+use std::sync::Arc;
+
+use memra_pinned::Checksum;
+
+use super::Stored;
+use crate::error::Result;
+use crate::index::{Admission, Body, Entry, NodeRef, Occasion, Offer};
+use crate::memory::{Access, EngineSide};
+use crate::model::Prompt;
+use crate::request::Runtime;
+use crate::request::cursor::Cursor;
+use crate::tiering::{Pin, Spillers, Tiers};
+
+/// How many pages a store adds, or follows down the tree, before it lets a waiting lookup in.
+const NEW_PAGES_A_STEP: usize = 8;
+const KNOWN_PAGES_A_STEP: usize = 512;
+
+/// What the index made of a store.
+pub(crate) enum Outcome {
+    /// There is nothing to copy, or to tell the lower tiers.
+    Done(Stored),
+    Draft(Draft),
+}
+
+/// Entries that have their frames, and wait for their bytes.
+pub(crate) struct Draft {
+    /// On the last entry of the prompt that is in the tree.
+    pub(super) pin: Pin,
+    pub(super) fresh: Vec<Entry>,
+    /// The entry that they follow, unless they are not for the lower tiers.
+    pub(super) spill_from: Option<NodeRef>,
+    /// Whether some of the prompt did not fit.
+    pub(super) refused: bool,
+}
+
+impl Outcome {
+    pub(super) fn draft(&self) -> Option<&Draft> {
+        match self {
+            Self::Draft(draft) => Some(draft),
+            Self::Done(_) => None,
+        }
+    }
+
+    /// Whether all the whole pages of `prompt` will be cached.
+    pub(crate) fn covers(&self, prompt: &Prompt<'_>) -> bool {
+        match self {
+            Self::Draft(draft) => !draft.refused,
+            Self::Done(stored) => stored.tokens == prompt.pages() * prompt.rules.page_tokens,
+        }
+    }
+}
+
+impl Runtime {
+    /// Checks the engine's memory, then makes room for what the cache lacks of `prompt`.
+    pub(in crate::request) fn draft(
+        &self,
+        prompt: &Prompt<'_>,
+        engine: &EngineSide<'_>,
+        mut cursor: Option<&mut Cursor>,
+    ) -> Result<Outcome> {
+        let (tiers, rules, pages) = (&self.tiers, self.rules, prompt.pages());
+        let checkpoint = self.checkpoint_of(prompt, engine)?;
+        let wants_checkpoint =
+            rules.needs_checkpoint && (!rules.paged || engine.has_checkpoint_planes());
+
+        let mut index = tiers.lock_last();
+        let start = match &mut cursor {
+            Some(cursor) if cursor.clears != self.clears() => Err(()),
+            Some(cursor) => cursor.start(&index, pages),
+            None => Ok(None),
+        };
+        let Ok(start) = start else { return Ok(Outcome::Done(Stored::default())) };
+        if cursor.is_some()
+            && checkpoint.is_none()
+            && start.map_or(0, |page| index.depth(page)) == pages
+        {
+            index.count(|counters| {
+                counters.stores_without_checkpoint += u64::from(wants_checkpoint)
+            });
+            return Ok(Outcome::Done(Stored {
+                tokens: pages * rules.page_tokens,
+                ..Stored::default()
+            }));
+        }
+        let start = start.inspect(|&page| index.pin(page));
+        let Some(mut known) = start.or_else(|| index.pin_root(&prompt.scope.owner).ok()) else {
+            return Ok(Outcome::Done(Stored::default()));
+        };
+        while let next = index.descend(known, prompt, KNOWN_PAGES_A_STEP)
+            && next != known
+        {
+            index.move_pin(std::mem::replace(&mut known, next), next);
+            index.pause();
+        }
+        let (known_pages, spill_from) = (index.depth(known), Some(index.reference(known)));
+        drop(index);
+
+        let mut pin = tiers.own_pin(known);
+        let new_checkpoint = checkpoint.as_ref().and_then(|body| body.checkpoint.as_deref());
+        engine.check(
+            known_pages.min(pages.saturating_sub(1))..pages,
+            new_checkpoint,
+            Access::Read,
+        )?;
+        let offer =
+            Offer { prompt: *prompt, checkpoint, blocks: engine.pool.map(|(_, table)| table) };
+        let (mut index, mut admission) = (tiers.lock_last(), Admission::after(known));
+        while index.admit(&offer, &mut admission, NEW_PAGES_A_STEP) {
+            index.pause();
+        }
+        let Admission { last, fresh, refused } = admission;
+        pin.passed_to(last);
+
+        let (page, reply_tokens) = (
+            index.page_at(last, usize::MAX),
+            engine.place.state.map_or(0, |state| state.reply_tokens),
+        );
+        index.count(|counters| {
+            counters.stores_without_checkpoint += u64::from(wants_checkpoint && page == last)
+        });
+        cursor.iter_mut().for_each(|cursor| cursor.advance(&mut index, prompt, page, offer.blocks));
+        match cursor {
+            Some(cursor) if page == last && index.depth(page) <= cursor.pinned_pages => {
+                cursor.unvisited = Some(reply_tokens)
+            }
+            cursor => {
+                index.touch_end(Occasion::Store { reply_tokens }, last);
+                cursor
+                    .into_iter()
+                    .filter(|cursor| index.depth(page) >= cursor.pinned_pages)
+                    .for_each(|cursor| cursor.unvisited = None);
+            }
+        }
+        drop(index);
+        Ok(Outcome::Draft(Draft { pin, fresh, spill_from, refused }))
+    }
+
+    /// The checkpoint that the engine's memory makes at the prompt's end, if a hit may end there.
+    fn checkpoint_of(&self, prompt: &Prompt<'_>, engine: &EngineSide<'_>) -> Result<Option<Body>> {
+        let position = prompt.position();
+        let checkpoint =
+            engine.checkpoint(prompt.pages() * self.rules.page_tokens..position, false)?;
+        let usable = checkpoint
+            .filter(|_| position > 0 && self.rules.boundary(prompt.scope, position, 1) == position);
+        let key_len = || prompt.checkpoint_key(position).tokens.len();
+        Ok(usable
+            .map(|checkpoint| self.tiers.memory.grid.body(Some(Arc::new(checkpoint)), key_len())))
+    }
+}
+
+impl Draft {
+    pub(super) fn publish(
+        self,
+        tiers: &Tiers,
+        spillers: &Spillers,
+        checksums: &[Checksum],
+    ) -> Stored {
+        let mut index = tiers.lock_last();
+        let published = self
+            .fresh
+            .iter()
+            .zip(checksums)
+            .filter(|&(entry, &checksum)| index.publish(entry.node, checksum));
+        let (new_entries, last) = (published.count(), self.pin.node());
+        if !index.is_live(last) {
+            return Stored { new_entries, ..Stored::default() };
+        }
+        let checkpoint = index.checkpoint(last).map(|checkpoint| checkpoint.position());
+        let tokens = checkpoint.unwrap_or(index.depth(last) * tiers.memory.layout.page_tokens());
+        let last = index.reference(last);
+        drop(index);
+        if let Some(known) = self.spill_from.filter(|_| tokens > 0) {
+            let fresh = self.fresh.iter().rev().map(|entry| entry.node);
+            spillers.spill(std::iter::once(last).chain(fresh).chain([known]));
+        }
+        tracing::debug!(tokens, new_entries, "a store landed");
+        Stored { tokens, checkpoint: checkpoint.is_some(), new_entries }
+    }
+
+    pub(super) fn abandon(&self, tiers: &Tiers) {
+        let mut index = tiers.lock();
+        for entry in &self.fresh {
+            index.resolve(entry.node).into_iter().for_each(|id| index.discard(id));
+        }
+    }
+}
