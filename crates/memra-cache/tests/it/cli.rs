@@ -45,6 +45,53 @@ fn every_engine_and_layout(device: &str) {
     }
 }
 
+fn many_requests_in_flight(device: &str) {
+    for kind in [
+        "paged --layout dense",
+        "paged --layout hybrid",
+        "copying --layout dense",
+        "copying --layout latent",
+    ] {
+        let folder = tempfile::tempdir().unwrap();
+        let sizes =
+            "--bytes-per-token 16 --page-tokens 128 --device-cache 400KiB --host-cache 800KiB";
+        let disk = format!("--disk {} --disk-cache 16MiB", folder.path().display());
+        let report = &json(&format!(
+            "replay --device {device} --limit 200 --concurrency 16 {sizes} {disk} --engine {kind}"
+        ))[0];
+        let [p50, p99, max] =
+            ["p50", "p99", "max"].map(|key| report["scheduler_us"][key].as_f64().unwrap());
+        assert!(
+            report["wrong_bytes"] == 0
+                && report["checksum_failures"] == 0
+                && 0.0 < p50
+                && p50 <= p99
+                && p99 <= max,
+            "{kind}: {report}"
+        );
+        let hits = ["device", "host", "disk"]
+            .map(|tier| report["hit_tokens_by_tier"][tier].as_u64().unwrap());
+        assert!(
+            report["hit_tokens"] == hits.iter().sum::<u64>()
+                && hits[0] > 0
+                && hits[1] + hits[2] > 0,
+            "{kind}: {report}"
+        );
+        assert_eq!(report["preemptions"] != 0, kind.starts_with("paged"), "{kind}: {report}");
+    }
+}
+
+#[test]
+fn replay_keeps_many_requests_in_flight() {
+    many_requests_in_flight("cpu");
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn gpu_replay_keeps_many_requests_in_flight() {
+    many_requests_in_flight("cuda:0");
+}
+
 #[test]
 fn replay_serves_every_engine_and_layout() {
     every_engine_and_layout("cpu");

@@ -1,5 +1,7 @@
 //! `replay`: an engine with a stand-in model, against the real cache.
 
+mod batching;
+mod calls;
 mod engine;
 mod model;
 mod planes;
@@ -12,16 +14,21 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail, ensure};
-use memra_cache::{Cache, Model, RedisStore, RemoteStore};
+use memra_cache::{Cache, Model, RedisStore, RemoteStore, Tier};
 use memra_core::Device;
 
 use crate::model_config::TokenSize;
 use crate::{Policy, percent, progress, size, trace};
+use batching::Scheduler;
 use engine::Engine;
 use planes::Planes;
 use report::Report;
 
 const DEFAULT_TOKEN_BYTES: u64 = 256;
+/// A longer reply is cut to this many tokens.
+const LONGEST_REPLY: usize = 1 << 20;
+/// How often a long run says how far it has come, where there is no terminal to draw a bar on.
+const PROGRESS_EVERY: Duration = Duration::from_secs(10);
 
 #[derive(Debug, clap::Args)]
 pub(crate) struct Options {
@@ -33,6 +40,10 @@ pub(crate) struct Options {
     /// Whether the engine copies in and out of its own buffers, or lends the cache its block pool.
     #[arg(long, value_enum, default_value_t = EngineKind::Copying)]
     engine: EngineKind,
+    /// Keep N requests in flight, as a continuous-batching engine does, with chunked prefill, decode
+    /// steps and preemption, and report how long cache calls hold its scheduler.
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u16).range(1..=4096))]
+    concurrency: Option<u16>,
     /// The kind of model. Hybrid and latent ones hit only at checkpoints.
     #[arg(long, value_enum, default_value_t = planes::Kind::Dense)]
     layout: planes::Kind,
@@ -84,7 +95,10 @@ pub(crate) fn run(options: &Options, out: &mut impl Write) -> Result<()> {
     let planes =
         Planes::new(&device, options.layout, options.page_tokens, token_bytes, checkpoint_bytes)?;
     let requests = options.source.read()?;
-    let longest = requests.iter().map(|request| request.len).max().unwrap_or(0);
+    let decoded = |request: &trace::Request| {
+        options.concurrency.map_or(0, |_| request.reply_tokens.min(LONGEST_REPLY))
+    };
+    let longest = requests.iter().map(|request| request.len + decoded(request)).max().unwrap_or(0);
 
     let trace_time = Arc::new(AtomicU64::new(0));
     let clock = trace_time.clone();
@@ -105,24 +119,51 @@ pub(crate) fn run(options: &Options, out: &mut impl Write) -> Result<()> {
     }
     let mut engine = match options.engine {
         EngineKind::Copying => {
-            Engine::copying(planes, builder.device_budget(options.device_cache), longest)?
+            Engine::copying(&planes, builder.device_budget(options.device_cache), longest)?
         }
-        EngineKind::Paged => Engine::paged(planes, builder, options.device_cache, longest)?,
+        EngineKind::Paged => Engine::paged(&planes, builder, options.device_cache, longest)?,
     };
-    let model = engine
-        .cache
-        .load_model(Model::new("memra-cache replay").with_fingerprint(model::FINGERPRINT))?;
+    let (cache, most_tokens) = (engine.cache.clone(), engine.most_tokens);
+    let model =
+        cache.load_model(Model::new("memra-cache replay").with_fingerprint(model::FINGERPRINT))?;
 
     let (bar, start) = (progress(requests.len(), "requests"), Instant::now());
-    let (mut prompt_tokens, mut hit_tokens) = (0, 0);
-    for request in &requests {
-        trace_time.store(request.arrival.as_micros() as u64, Ordering::Relaxed);
-        hit_tokens += engine.serve(&model.tenant(&request.tenant), request)? as u64;
+    let (mut prompt_tokens, mut said) = (0, start);
+    let mut show = |request: &trace::Request, hit_tokens: u64| {
         prompt_tokens += request.len as u64;
         bar.set_message(format!("{:.1}% hit", percent(hit_tokens, prompt_tokens)));
         bar.inc(1);
-    }
-    let flushed = engine.cache.flush();
+        if options.concurrency.is_some() && bar.is_hidden() && said.elapsed() >= PROGRESS_EVERY {
+            said = Instant::now();
+            eprintln!("{}/{} requests  {}", bar.position(), requests.len(), bar.message());
+        }
+    };
+    let arrive = |request: &trace::Request| {
+        trace_time.store(request.arrival.as_micros() as u64, Ordering::Relaxed);
+        model.tenant(&request.tenant)
+    };
+    let (mut hit_tokens, mut scheduler) = (0, None);
+    let wrong_bytes = if let Some(concurrency) = options.concurrency {
+        let slots = requests.len().min(concurrency.into());
+        let scheduler =
+            scheduler.insert(Scheduler::new(engine, &planes, slots, options.remote.is_some())?);
+        let hits =
+            |scheduler: &Scheduler| Tier::ALL.iter().map(|&tier| scheduler.hit_tokens(tier)).sum();
+        for (request, number) in requests.iter().zip(0..) {
+            scheduler.submit(arrive(request), request, number)?;
+            show(request, hits(scheduler));
+        }
+        scheduler.drain()?;
+        hit_tokens = hits(scheduler);
+        scheduler.wrong_bytes()?
+    } else {
+        for request in &requests {
+            hit_tokens += engine.serve(&arrive(request), request)? as u64;
+            show(request, hit_tokens);
+        }
+        engine.wrong_bytes()?
+    };
+    let flushed = cache.flush();
     bar.finish_and_clear();
     match flushed {
         Err(error @ (memra_cache::Error::Unwritten { .. } | memra_cache::Error::Io { .. })) => {
@@ -131,18 +172,27 @@ pub(crate) fn run(options: &Options, out: &mut impl Write) -> Result<()> {
         other => other?,
     }
 
+    let mut stats = cache.stats();
+    // The cache also counts a preempted request's return as a hit, which the report leaves out.
+    if let Some(scheduler) = &scheduler {
+        let tiers = [&mut stats.device, &mut stats.host, &mut stats.disk, &mut stats.remote];
+        tiers
+            .into_iter()
+            .zip(Tier::ALL)
+            .for_each(|(figures, &tier)| figures.hit_tokens = scheduler.hit_tokens(tier));
+    }
     let report = Report {
         options,
         device: describe(&device)?,
         token_bytes,
         requests: requests.len() as u64,
-        cut_requests: requests.iter().filter(|request| request.len > engine.most_tokens).count()
-            as u64,
+        cut_requests: requests.iter().filter(|request| request.len > most_tokens).count() as u64,
         prompt_tokens,
         hit_tokens,
-        wrong_bytes: engine.wrong_bytes()?,
+        wrong_bytes,
         seconds: start.elapsed().as_secs_f64(),
-        stats: engine.cache.stats(),
+        stats,
+        scheduling: scheduler.as_mut().map(Scheduler::summary),
     };
     if options.json {
         writeln!(out, "{}", report.to_json())?

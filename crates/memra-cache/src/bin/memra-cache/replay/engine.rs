@@ -14,7 +14,7 @@ use crate::size;
 use crate::trace::Request;
 
 /// A copying engine's blocks have nothing to do with the cache's pages.
-const BLOCK_TOKENS: usize = 64;
+pub(super) const BLOCK_TOKENS: usize = 64;
 pub(super) const REMOTE_TIMEOUT: Duration = Duration::from_secs(2);
 
 pub(super) struct Engine {
@@ -32,20 +32,20 @@ pub(super) struct Engine {
 pub(super) struct Buffer {
     pub(super) group: Group,
     pub(super) root: Root,
-    blocks: usize,
+    pub(super) blocks: usize,
     pub(super) block_rows: usize,
 }
 
 impl Engine {
-    pub(super) fn copying(planes: Planes, builder: Builder, longest: usize) -> Result<Self> {
-        let mut scattered: Vec<u32> = (0..longest.div_ceil(BLOCK_TOKENS).max(1) as u32).collect();
-        fastrand::Rng::with_seed(1).shuffle(&mut scattered);
-        let buffers = allocate(&planes, scattered.len(), BLOCK_TOKENS)?;
+    pub(super) fn copying(planes: &Planes, builder: Builder, longest: usize) -> Result<Self> {
+        let scattered = scattered(longest);
+        let buffers =
+            allocate(&planes.layout.devices()[0], &planes.groups, scattered.len(), BLOCK_TOKENS)?;
         Self::new(builder, buffers, longest, Some(scattered))
     }
 
     pub(super) fn paged(
-        planes: Planes,
+        planes: &Planes,
         builder: Builder,
         pool_bytes: u64,
         longest: usize,
@@ -57,7 +57,8 @@ impl Engine {
             "a paged engine needs a --device-cache of at least one page, {}",
             size::bytes(layout.page_bytes())
         );
-        let mut buffers = allocate(&planes, blocks, layout.page_tokens())?;
+        let mut buffers =
+            allocate(&layout.devices()[0], &planes.groups, blocks, layout.page_tokens())?;
         let mut views = Vec::new();
         for buffer in buffers.iter_mut().filter(|buffer| buffer.group.tokens_per_row.is_some()) {
             views.extend(buffer.planes()?);
@@ -84,6 +85,7 @@ impl Engine {
         let mut tokens = request.tokens(1);
         tokens.truncate(self.most_tokens);
         self.model.set_prompt(&request.tenant, &tokens)?;
+        let pooled = self.pooled();
         let Self { cache, stream, model, buffers, scattered, .. } = self;
         let (stream, layout) = (&*stream, cache.layout());
 
@@ -98,13 +100,13 @@ impl Engine {
                 (
                     None,
                     lease
-                        .restore_and_wait(state(layout, buffers, false)?.blocks(scattered), stream)?
+                        .restore_and_wait(state(layout, buffers)?.blocks(scattered), stream)?
                         .tokens(),
                 )
             }
             None => {
                 let (mut table, restored) =
-                    lease.into_table(&state(layout, buffers, true)?, stream)?;
+                    lease.into_table(&state(layout, &mut buffers[pooled..])?, stream)?;
                 let hit = restored.wait()?.tokens();
                 table.grow(tokens.len(), stream)?;
                 model.set_table(table.blocks())?;
@@ -122,7 +124,7 @@ impl Engine {
         {
             sweep(Pass::Write, buffers, computed..stop)?;
             computed = stop;
-            let mut state = state(layout, buffers, table.is_some())?;
+            let mut state = state(layout, &mut buffers[pooled..])?;
             state.set_reply_tokens(request.reply_tokens);
             match (&mut table, &scattered) {
                 (Some(table), _) => table.publish(&tokens[..stop], &state, stream)?,
@@ -138,6 +140,18 @@ impl Engine {
         drop(table);
         cache.settle()?;
         Ok(hit)
+    }
+
+    /// How many of the buffers are the pool. They come first.
+    fn pooled(&self) -> usize {
+        let rows = self.buffers.iter().filter(|buffer| buffer.group.tokens_per_row.is_some());
+        if self.scattered.is_some() { 0 } else { rows.count() }
+    }
+
+    /// Its cache, its stream, and its pool if it has one.
+    pub(super) fn into_parts(mut self) -> (Cache, Stream, Vec<Buffer>) {
+        self.buffers.truncate(self.pooled());
+        (self.cache, self.stream, self.buffers)
     }
 
     pub(super) fn wrong_bytes(&self) -> Result<u64> {
@@ -156,27 +170,38 @@ fn stops(layout: &Layout, matched: usize, len: usize, grain: usize) -> Vec<usize
     if matched < end { vec![matched, end] } else { vec![end] }
 }
 
-fn state<'a>(layout: &Layout, buffers: &'a mut [Buffer], paged: bool) -> Result<State<'a>> {
-    let (mut state, mut first) = (State::new(layout), 0);
+/// Binds `buffers`, which hold the last of the layout's planes.
+pub(super) fn state<'a>(layout: &Layout, buffers: &'a mut [Buffer]) -> Result<State<'a>> {
+    let (mut state, count) = (State::new(layout), layout.planes().len());
+    let mut numbers =
+        count - buffers.iter().map(|buffer| buffer.group.planes).sum::<usize>()..count;
     for buffer in buffers {
-        let numbers = first..first + buffer.group.planes;
-        first = numbers.end;
-        if !paged || buffer.group.tokens_per_row.is_none() {
-            numbers
-                .zip(buffer.planes()?)
-                .try_for_each(|(number, view)| state.bind_as(number, view, Arrangement::Blocks))?;
+        for (view, number) in buffer.planes()?.into_iter().zip(&mut numbers) {
+            state.bind_as(number, view, Arrangement::Blocks)?;
         }
     }
     Ok(state)
 }
 
-fn allocate(planes: &Planes, blocks: usize, block_tokens: usize) -> Result<Vec<Buffer>> {
+/// A copying engine's blocks for so many tokens, shuffled.
+pub(super) fn scattered(tokens: usize) -> Vec<u32> {
+    let mut blocks: Vec<u32> = (0..tokens.div_ceil(BLOCK_TOKENS).max(1) as u32).collect();
+    fastrand::Rng::with_seed(1).shuffle(&mut blocks);
+    blocks
+}
+
+pub(super) fn allocate(
+    device: &Device,
+    groups: &[Group],
+    blocks: usize,
+    block_tokens: usize,
+) -> Result<Vec<Buffer>> {
     let allocate = |&group: &Group| {
         let (blocks, block_rows) =
             group.tokens_per_row.map_or((1, 1), |pooled| (blocks, block_tokens / pooled));
-        Buffer::new(&planes.layout.devices()[0], group, blocks, block_rows)
+        Buffer::new(device, group, blocks, block_rows)
     };
-    planes.groups.iter().map(allocate).collect()
+    groups.iter().map(allocate).collect()
 }
 
 impl Buffer {

@@ -91,14 +91,14 @@ impl StandIn {
     ///
     /// The prompt and the table that were set must cover `tokens`, and the table's blocks must be
     /// inside the buffers and this request's to use.
-    pub(super) unsafe fn sweep(
+    pub(super) unsafe fn sweep<'a>(
         &self,
         pass: Pass,
-        buffers: &[Buffer],
+        buffers: impl IntoIterator<Item = &'a Buffer>,
         tokens: Range<usize>,
     ) -> Result<()> {
         let address = |root: &Root| root.view(DType::U8, &[0]).map(|view| view.address());
-        for (number, buffer) in buffers.iter().enumerate().filter(|_| !tokens.is_empty()) {
+        for (number, buffer) in buffers.into_iter().enumerate().filter(|_| !tokens.is_empty()) {
             let (tokens_per_row, rows, table) = match buffer.group.tokens_per_row {
                 Some(pooled) => {
                     (pooled, tokens.start / pooled..tokens.end / pooled, address(&self.table)?)
@@ -119,10 +119,14 @@ impl StandIn {
                 first_row: rows.start as u64,
                 rows: rows.len() as u64,
             };
+            let blocks =
+                (sweep.planes * sweep.rows * sweep.row_bytes).div_ceil(4096).clamp(1, 1024);
             // SAFETY: the caller vouches for the rows. Freeing device memory waits for the kernel.
             unsafe {
                 match &self.kernel {
-                    Some(kernel) => self.stream.launch(kernel, Launch::new(1024, 256), &sweep)?,
+                    Some(kernel) => {
+                        self.stream.launch(kernel, Launch::new(blocks as u32, 256), &sweep)?
+                    }
                     None => self.stream.run_on_host(move |_| sweep.run())?,
                 }
             }

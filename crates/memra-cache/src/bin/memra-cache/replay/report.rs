@@ -4,6 +4,8 @@ use memra_cache::{Stats, Tier};
 use serde_json::{Map, Value, json};
 
 use super::Options;
+use super::batching::Scheduling;
+use super::calls::Percentiles;
 use crate::percent;
 use crate::size::{bytes, count};
 
@@ -19,6 +21,7 @@ pub(super) struct Report<'a> {
     pub(super) wrong_bytes: u64,
     pub(super) seconds: f64,
     pub(super) stats: Stats,
+    pub(super) scheduling: Option<Scheduling>,
 }
 
 impl Report<'_> {
@@ -29,7 +32,7 @@ impl Report<'_> {
                 .map(|&tier| (tier.to_string(), figure(self.stats.tier(tier)).into()))
                 .collect()
         };
-        json!({
+        let mut report = json!({
             "device": self.device,
             "policy": self.options.policy.name(),
             "page_tokens": self.options.page_tokens,
@@ -46,7 +49,14 @@ impl Report<'_> {
             "checksum_failures": self.stats.checksum_failures,
             "wrong_bytes": self.wrong_bytes,
             "seconds": self.seconds,
-        })
+        });
+        if let Some(Scheduling { concurrency, preemptions, calls }) = &self.scheduling {
+            report["concurrency"] = json!(concurrency);
+            report["preemptions"] = json!(preemptions);
+            report["scheduler_us"] =
+                json!({ "p50": calls.p50, "p99": calls.p99, "max": calls.max });
+        }
+        report
     }
 }
 
@@ -105,6 +115,14 @@ impl fmt::Display for Report<'_> {
             count(self.prompt_tokens),
             bytes(self.hit_tokens * self.token_bytes)
         )?;
+        if let Some(Scheduling { concurrency, preemptions, calls }) = &self.scheduling {
+            let Percentiles { p50, p99, max } = calls;
+            writeln!(f, "{concurrency} requests in flight, {} preemptions", count(*preemptions))?;
+            writeln!(
+                f,
+                "A cache call held the scheduler for {p50:.1} µs at the median, {p99:.1} at the 99th percentile and {max:.1} at most"
+            )?;
+        }
         if self.cut_requests > 0 {
             writeln!(
                 f,
