@@ -1,14 +1,24 @@
 //! The prefix cache: moving entries, and finding them.
 
+mod busy;
 mod compute;
 mod engine;
 mod lookups;
 mod lower;
+mod steps;
 mod transfers;
 
 use crate::harness::Bench;
 
 pub(crate) fn run(bench: &Bench) {
+    bench.on_gpu("busy-copying", busy::copying);
+    bench.on_gpu("busy-paged", busy::paged);
+    bench.on_gpu("decode-beside-demotion", |gpu| busy::decode_beside_demotion(gpu, None));
+    bench.on_gpu("decode-beside-demotion/no-write-ahead", |gpu| {
+        busy::decode_beside_demotion(gpu, Some(0))
+    });
+    bench.on_gpu("publish-growth", steps::publish_growth);
+    bench.on_gpu("scheduler-step", |gpu| steps::scheduler_step(bench, gpu));
     bench.on_gpu("restore-32k", |gpu| transfers::restore_from_host(gpu, 8, None));
     bench.on_gpu("restore-32k/unstaged", |gpu| transfers::restore_from_host(gpu, 8, Some(0)));
     bench.on_gpu("restore-4k", |gpu| transfers::restore_from_host(gpu, 1, None));

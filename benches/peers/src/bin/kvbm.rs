@@ -1,15 +1,21 @@
-//! The cache's index against NVIDIA Dynamo's `kvbm-logical`, from token ids, with no bytes moved.
+//! The cache as a block manager against NVIDIA Dynamo's `kvbm-logical`, from token ids.
+//!
+//! Ours also sums each block that it publishes or hits, so its pool has one byte for a token.
 
 #[path = "../../../suite/src/harness.rs"]
 mod harness;
 
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 use harness::{Bench, Figure, medians};
 use kvbm_logical::manager::FrequencyTrackingCapacity;
 use kvbm_logical::{BlockManager, BlockRegistry, BlockSequence};
-use memra_cache::{Eviction, Planner};
+use memra_cache::memra_core::{DType, Device};
+use memra_cache::memra_tensor::Root;
+use memra_cache::{Cache, Layout, Model, Place, Plane, Pool, State};
 use serde_json::Value;
 
 const PAGE_TOKENS: usize = 64;
@@ -38,8 +44,22 @@ fn main() -> Result<()> {
 }
 
 fn ours(requests: &[Value], share: &mut f64) -> Result<f64> {
-    let mut planner = Planner::new(PAGES, PAGE_TOKENS, Eviction::default())?;
-    play(requests, share, |tokens, reply, now| Ok(planner.request("", &tokens, reply, now)))
+    let (cpu, milliseconds) = (Device::cpu(), Arc::new(AtomicU64::new(0)));
+    let layout = Layout::new(PAGE_TOKENS, [Plane::rows("kv", &cpu, DType::U8, 1)])?;
+    let (mut memory, clock) = (Root::from_vec(vec![1u8; PAGES * PAGE_TOKENS]), milliseconds.clone());
+    // SAFETY: nothing but the cache touches the pool from here on.
+    let pool = unsafe { Pool::register(&layout, [memory.view_mut(DType::U8, &[PAGES, PAGE_TOKENS])?])? };
+    let cache = Cache::builder(&layout).pool(pool).clock(move || Duration::from_millis(clock.load(Ordering::Relaxed))).build()?;
+    let (scope, stream, mut state) = (cache.load_model(Model::new("bench"))?, cpu.stream()?, State::new(&layout));
+    play(requests, share, |tokens, reply, now| {
+        milliseconds.store(now.as_millis() as u64, Ordering::Relaxed);
+        let (mut table, restored) = cache.lookup(&scope, &tokens)?.into_table(Place::NONE, &stream)?;
+        let hit = restored.wait()?.tokens();
+        table.grow(tokens.len(), &stream)?;
+        state.set_reply_tokens(reply);
+        table.publish(&tokens, &state, &stream)?.wait()?;
+        Ok(hit)
+    })
 }
 
 fn kvbm(requests: &[Value], by_frequency: bool, share: &mut f64) -> Result<f64> {

@@ -73,12 +73,15 @@ impl Full {
     }
 }
 
-/// Two threads store new 2,048-token prompts as fast as the link lets the device tier demote.
+/// Two threads store new 2,048-token prompts as fast as the link lets the device tier demote, and
+/// the disk tier writes and evicts as many of them as it can.
 pub(super) fn during_transfers(gpu: &Device) -> Result<Figure> {
     let layout = Layout::dense(gpu, PAGE_TOKENS, 16, Attention::new(4, 128, DType::BF16))?;
     let mut looked_up = Engine::new(&layout, TOKENS, |_| 0)?;
-    let (cache, scope) = looked_up
-        .cached(Cache::builder(&layout).device_budget(2 * GIB as u64).host_budget(GIB as u64))?;
+    let folder = tempfile::tempdir()?;
+    let builder = Cache::builder(&layout).device_budget(2 * GIB as u64).host_budget(GIB as u64);
+    let (cache, scope) = looked_up.cached(builder.disk(folder.path(), 2 * GIB as u64))?;
+    cache.flush()?;
     cache.hint_keep(&scope, &looked_up.prompt, Duration::MAX)?;
     let p99 = || -> Result<f64> {
         let (start, mut times) = (Instant::now(), Vec::new());
@@ -109,6 +112,7 @@ pub(super) fn during_transfers(gpu: &Device) -> Result<Figure> {
                 .and(time)
         })?;
         ensure!(cache.stats().demotions > demoted, "nothing was demoted");
+        cache.settle()?;
         Ok(time)
     };
     let (ours, baseline) = medians(5, busy, p99)?;

@@ -3,15 +3,16 @@
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use anyhow::{Result, ensure};
-use memra_cache::{Attention, Builder, Cache, Layout, Model, Place, Pool, Tier};
+use memra_cache::{Attention, Builder, Cache, Layout, Tier};
 use memra_core::{DType, Device, Stream};
 use memra_pinned::{Direction, PinnedBuf};
 use memra_tensor::Root;
 
+use super::busy::Paged;
 use super::engine::{Engine, GIB, PAGE_TOKENS, llama, random};
 use crate::harness::{Bench, Figure, medians, seconds};
 
-const RUNS: usize = 15;
+pub(super) const RUNS: usize = 15;
 
 /// One contiguous copy on the copy engine.
 pub(super) struct PlainCopy {
@@ -100,24 +101,21 @@ fn restore(mut engine: Engine, tier: Tier, staging: Option<u64>) -> Result<Figur
 }
 
 /// A new request takes a whole pool that is full of published pages, so all of them go to the host.
+/// Nothing is written ahead, since it is the copy that is measured.
 pub(super) fn demote(bench: &Bench, gpu: &Device) -> Result<Figure> {
-    let layout = llama(gpu, 8)?;
-    let mut engine = Engine::dense(&layout, GIB)?;
-    // SAFETY: nothing but the cache touches the pool from here on.
-    let pool = unsafe { Pool::register(&layout, engine.views()?)? };
-    let cache = Cache::builder(&layout).pool(pool).host_budget(GIB as u64).build()?;
-    let scope = cache.load_model(Model::new("bench"))?;
-    let (stream, tokens) = (&engine.stream, engine.tokens());
+    let engine = Engine::dense(&llama(gpu, 8)?, GIB)?;
+    let (prompt, tokens) = (engine.prompt.clone(), engine.tokens().len());
+    let paged = Paged::new(engine, |builder| builder.host_budget(GIB as u64).write_ahead(0))?;
+    let cache = &paged.cache;
     let take_the_pool = || -> Result<_> {
-        let (mut table, _) = cache.lookup(&scope, &[])?.into_table(Place::NONE, stream)?;
-        table.grow(tokens.len(), stream)?;
-        stream.synchronize()?;
+        let table = paged.table(tokens, &paged.stream)?;
+        paged.stream.synchronize()?;
         Ok(table)
     };
     let fill_the_pool = || -> Result<()> {
         cache.clear();
         cache.settle()?;
-        take_the_pool()?.publish(tokens, Place::NONE, stream)?.wait()?;
+        paged.publish(&prompt[..tokens])?;
         Ok(cache.settle()?)
     };
     let demote = || {
@@ -133,8 +131,6 @@ pub(super) fn demote(bench: &Bench, gpu: &Device) -> Result<Figure> {
     let stalls = medians(5, beside_ours, || readback.slowest_beside(|| plain.seconds()))?;
     bench.report("demote-32k/readback", Figure::cost(stalls.0 * 1e6, stalls.1 * 1e6, "us"));
     cache.settle()?;
-    let (_table, restored) =
-        cache.lookup(&scope, &engine.prompt)?.into_table(Place::NONE, stream)?;
-    ensure!(restored.wait()?.tokens() == tokens.len(), "the demoted pages did not verify");
+    paged.restore(&prompt)?;
     Ok(Figure::bandwidth(GIB, ours, baseline))
 }
