@@ -37,3 +37,9 @@ pub use tiering::LoadStatus;
 
 // So that one dependency is enough.
 pub use {memra_core, memra_pinned, memra_tensor};
+
+/// Compiles the engine guide's code. The `testing` feature is on only in the repository's own
+/// tests, where the guide is.
+#[cfg(all(doctest, feature = "testing"))]
+#[doc = include_str!("../../../docs/engine-guide.md")]
+struct EngineGuide;
