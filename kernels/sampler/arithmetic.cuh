@@ -7,14 +7,27 @@ using u32 = unsigned int;
 using u64 = unsigned long long;
 
 #define INLINE __device__ __forceinline__
+#define CALLED static __device__ __noinline__
 #define UNROLL _Pragma("unroll")
 #define ROLLED _Pragma("unroll 1")
+
+// Tells the compiler what it cannot see of a pointer that has passed through memory or a call.
+template <class T>
+INLINE T* global(T* pointer) {
+  __builtin_assume(__isGlobal(pointer));
+  return pointer;
+}
 
 constexpr u32 CHUNK = 512;
 constexpr u32 PROPOSALS = 32;
 constexpr u32 LAST_ID = (1u << 24) - 1;
 constexpr float MASS_OF_ONE = 0x1p39f;
 constexpr float LOG2_E = 1.44269502f;
+constexpr float FIXED_ONE = 0x1p18f, MAX_FIXED_DEPTH = 0x1p24f - 1.0f;
+
+// What each random word after the proposals' is for.
+constexpr u32 PICK_WORD = 2 * PROPOSALS, XTC_WORD = PICK_WORD + 1;
+constexpr u32 RESIDUAL_WORDS = XTC_WORD + 1, ACCEPTANCE_WORDS = RESIDUAL_WORDS + 2;
 
 // An integer that orders as the logit does, with the two zeros equal and NaN on top.
 INLINE u32 ordinal(float logit) {
@@ -79,16 +92,38 @@ struct Scale {
     return weight;
   }
 
-  // The lowest key whose depth passes `shallow`, a test that the top passes.
-  template <class Test>
-  INLINE Key lowest_key(Test shallow) const {
-    u32 low = LOWEST_ORDINAL, high = ordinal(top);
-    while (low < high) {
-      u32 middle = low + (high - low) / 2;
-      if (shallow(depth(from_ordinal(middle)))) high = middle;
-      else low = middle + 1;
-    }
-    return Key(low) << 24;
+  // A logit under which every depth is at least `depth`, which is at most 64.
+  INLINE float logit_beyond(float depth) const {
+    return __fsub_rd(top, __fdiv_ru(depth, per_logit));
+  }
+
+  // The depth as a whole number of 2^-18ths, for sums that must not depend on their order.
+  INLINE u32 fixed_depth(float logit) const {
+    return __float2uint_rz(fminf(depth(logit) * FIXED_ONE, MAX_FIXED_DEPTH));
+  }
+};
+
+// The natural logarithm of a positive, normal value, by a series, because platforms' differ.
+INLINE double ln(double value) {
+  const u64 bits = __double_as_longlong(value);
+  const double fraction = __longlong_as_double(bits << 12 >> 12 | 1023ull << 52);
+  const double s = __ddiv_rn(__dsub_rn(fraction, 1.0), __dadd_rn(fraction, 1.0));
+  double series = 0.0;
+  UNROLL for (int odd = 35; odd > 0; odd -= 2)
+    series = __dadd_rn(__dmul_rn(series, __dmul_rn(s, s)), 2.0 / odd);
+  return __dadd_rn(__dmul_rn(int(bits >> 52) - 1023, M_LN2), __dmul_rn(s, series));
+}
+
+// What turns a logit into a probability. A total of 0 means that the row has none.
+struct alignas(16) Normaliser {
+  Scale scale;
+  u64 total;
+
+  INLINE float logprob(float logit) const {
+    if (total == 0) return NAN;
+    const double depth = __dmul_rn(__dsub_rn(scale.top, logit), scale.per_logit);
+    const double of_total = ln(__dmul_rn(__ull2double_rn(total), 1.0 / MASS_OF_ONE));
+    return __double2float_rn(__dsub_rn(__dsub_rn(0.0, __dmul_rn(depth, M_LN2)), of_total));
   }
 };
 
@@ -103,6 +138,7 @@ struct Random {
     return z ^ z >> 31;
   }
 
+  INLINE explicit Random(u64 state) : state(state) {}
   INLINE Random(u64 seed, u64 position) : state(mix(mix(seed + GAMMA) + position * GAMMA)) {}
   INLINE u64 word(u32 index) const { return mix(state + (index + 1) * GAMMA); }
 };

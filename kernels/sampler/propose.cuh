@@ -8,11 +8,11 @@ constexpr u32 ROUND = 4;
 
 // Each chunk's mass plus that of the chunks before it in its group of 32.
 INLINE u64* running_masses(const Row& row) {
-  return reinterpret_cast<u64*>(row.table + row.batch->table_size);
+  return reinterpret_cast<u64*>(row.table + row.table_size());
 }
 
 INLINE void weigh_chunks(const Row& row) {
-  ROLLED for (u32 chunk = threadIdx.x; chunk < row.batch->table_size; chunk += blockDim.x) {
+  ROLLED for (u32 chunk = threadIdx.x; chunk < row.table_size(); chunk += blockDim.x) {
     Summary summary = chunk < row.chunks() ? row.table[chunk] : Summary{-INFINITY, 0.0f};
     running_masses(row)[chunk] = warp_scan(row.scale.chunk_mass(summary.top, summary.sum));
   }
@@ -39,7 +39,7 @@ struct PickedChunk {
 
 INLINE PickedChunk pick_chunk(const Row& row, u64 word) {
   const u64* running = running_masses(row);
-  const u32 groups = row.batch->table_size / 32, each = row.spilled ? (groups + 31) / 32 : 1;
+  const u32 groups = row.table_size() / 32, each = row.spilled ? (groups + 31) / 32 : 1;
   u64 mine = 0;
   ROLLED for (u32 i = 0; i < each; i++)
     if (u32 group = lane() * each + i; group < groups) mine += running[group * 32 + 31];
@@ -52,14 +52,25 @@ INLINE PickedChunk pick_chunk(const Row& row, u64 word) {
   return {first + first_lane(running[first + lane()] > landing.offset), landing.total};
 }
 
-INLINE Key pick_token(const Row& row, u32 chunk, u64 word) {
-  const Consecutive tile = row.load<4>(chunk);
-  u64 through[16];
-  UNROLL for (u32 i = 0; i < 16; i++)
-    through[i] = (i ? through[i - 1] : 0) + row.scale.mass(tile.x[i]);
-  const Landing landing = land(through[15], word);
+INLINE Key pick_token(const Row& row, const Consecutive& tile, u64 word) {
+  // A mass takes one register before it is rounded down, where a running sum would take two.
+  float masses[16];
+  u64 runs[4] = {};
+  UNROLL for (u32 i = 0; i < 16; i++) {
+    masses[i] = row.scale.weight(tile.x[i]) * MASS_OF_ONE;
+    runs[i / 4] += __float2ull_rz(masses[i]);
+  }
+  UNROLL for (u32 run = 1; run < 4; run++) runs[run] += runs[run - 1];
+  const Landing landing = land(runs[3], word);
+  // The run that the point falls in, and then the token.
   u32 at = 0;
-  UNROLL for (u32 i = 0; i < 15; i++) at += through[i] <= landing.offset;
+  u64 through = 0;
+  UNROLL for (u32 run = 0; run < 3; run++) {
+    if (runs[run] > landing.offset) continue;
+    at += 4, through = runs[run];
+    UNROLL for (u32 i = 0; i < 3; i++) masses[i] = masses[4 * run + 4 + i];
+  }
+  UNROLL for (u32 i = 0; i < 3; i++) at += (through += __float2ull_rz(masses[i])) <= landing.offset;
   return __shfl_sync(ALL_LANES, key_of(tile.at(at), tile.first + at), landing.lane);
 }
 
@@ -124,14 +135,15 @@ INLINE float2 weigh_before(const Row& row, Key lower, Key higher, Channel channe
     sum.x += before(lower);
     if (higher) sum.y += before(higher);
   });
-  return team::sum(channel, sum);
+  return row.team.sum(channel, sum);
 }
 
 // Without filters, the first proposal is the token. The block's first warp gets it.
 INLINE Key first_proposal(const Row& row, Random random) {
   const u64 chunk_word = random.word(0), token_word = random.word(1);
   weigh_chunks(row);
-  return warp() == 0 ? pick_token(row, pick_chunk(row, chunk_word).chunk, token_word) : LOWEST_KEY;
+  if (warp() > 0) return LOWEST_KEY;
+  return pick_token(row, row.load<4>(pick_chunk(row, chunk_word).chunk), token_word);
 }
 
 struct Proposal {
@@ -143,7 +155,8 @@ struct Proposal {
 // One warp makes proposal `index`.
 INLINE Proposal propose(const Row& row, const Rules& rules, Random random, u32 index) {
   const PickedChunk picked = pick_chunk(row, random.word(2 * index));
-  Proposal proposal{pick_token(row, picked.chunk, random.word(2 * index + 1)), {}, Verdict::Kept};
+  const Consecutive tile = row.load<4>(picked.chunk);
+  Proposal proposal{pick_token(row, tile, random.word(2 * index + 1)), {}, Verdict::Kept};
   const float logit = logit_of(proposal.key);
   if (rules.top_p != NO_TOP_P) {
     proposal.nucleus = Nucleus::of(row, picked.total, rules.top_p);
@@ -153,15 +166,34 @@ INLINE Proposal propose(const Row& row, const Rules& rules, Random random, u32 i
   return proposal;
 }
 
-// The first proposal that is kept, or 0 if none is or if estimates cannot tell. A `cut` other than
-// 0 is the lowest key that is kept, and leaves no doubt. Every member makes the same proposals,
-// so the team agrees without talking.
-INLINE Key first_kept(const Row& row, const Rules& rules, Random random, Key cut) {
+// The first proposal that reaches `lowest`, or 0 if none does.
+CALLED Key first_reaching(Random random, Key lowest) {
+  const Row& row = current;
+  __shared__ Key proposals[ROUND];
+  weigh_chunks(row);
+  ROLLED for (u32 first = 0; first < PROPOSALS; first += ROUND) {
+    if (warp() < ROUND) {
+      const u32 index = first + warp(), chunk = pick_chunk(row, random.word(2 * index)).chunk;
+      const Key key = pick_token(row, row.load<4>(chunk), random.word(2 * index + 1));
+      if (lane() == 0) proposals[warp()] = key;
+    }
+    __syncthreads();
+    // Returning from a loop over the proposals would be plainer, but ptxas 13.0 miscompiles it.
+    const u32 kept = __ballot_sync(ALL_LANES, proposals[lane() % ROUND] >= lowest);
+    if (kept) return proposals[__ffs(kept) - 1];
+    __syncthreads();
+  }
+  return 0;
+}
+
+// The first proposal that is kept, or 0 if none is or if estimates cannot tell. Every member makes
+// the same proposals, so the team agrees without talking.
+INLINE Key first_kept(const Row& row, const Rules& rules, Random random) {
   __shared__ Proposal proposals[ROUND];
   weigh_chunks(row);
 
   // What is kept is a ranked prefix, so each verdict settles every key beyond it.
-  Key lowest_in = cut ? cut : ~Key(0), highest_out = cut ? cut - 1 : 0;
+  Key lowest_in = ~Key(0), highest_out = 0;
   bool swept = false;
   ROLLED for (u32 first = 0; first < PROPOSALS; first += ROUND) {
     if (warp() < ROUND) {
@@ -180,7 +212,7 @@ INLINE Key first_kept(const Row& row, const Rules& rules, Random random, Key cut
       for (u32 j = ROUND - 1; j > i; j--)
         if (proposals[j].key > key && proposals[j].verdict != Verdict::Dropped)
           next = proposals[j].verdict == Verdict::Unsure ? proposals[j].key : 0;
-      if (swept) team::sync();
+      if (swept) row.team.sync();
       const float2 before = weigh_before(row, key, next, swept ? Channel::Sync : Channel::Weights);
       swept = true;
       const Verdict verdict = proposal.nucleus.judge(before.x, before.x);

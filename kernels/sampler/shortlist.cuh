@@ -60,15 +60,29 @@ INLINE void prepare() {
 }
 
 // Sends every member the groups' maxima, given each thread's, in `group_count(k) / 2` words.
-INLINE void share_groups(Channel channel, float greatest, u32 k) {
-  const u32 shift = __ffs(group_count(k) / 2) - __ffs(team::size()), pairs = 1u << shift;
+INLINE void share_groups(const Row& row, Channel channel, float greatest, u32 k) {
+  const u32 shift = __ffs(group_count(k) / 2) - __ffs(row.team.size()), pairs = 1u << shift;
   atomicMax(&own_groups[threadIdx.x & (2 * pairs - 1)], ordinal(greatest));
   __syncthreads();
   ROLLED for (u32 i = threadIdx.x; i < group_count(k) / 2; i += blockDim.x) {
     const u32 at = 2 * (i & (pairs - 1));
     const u64 pair = u64(own_groups[at + 1]) << 32 | own_groups[at];
-    team::send(channel, i >> shift, &groups[team::rank() * 2 * pairs + at], pair);
+    row.team.send(channel, i >> shift, &groups[row.team.rank() * 2 * pairs + at], pair);
   }
+}
+
+// Takes the groups' maxima from the row's table instead, leaving out chunks that reach above the
+// ceiling, and empties the list.
+INLINE void group_chunks(const Row& row, u32 k) {
+  ROLLED for (u32 group = threadIdx.x; group < group_count(k); group += blockDim.x) {
+    u32 greatest = LOWEST_ORDINAL;
+    ROLLED for (u32 chunk = group; chunk < row.chunks(); chunk += group_count(k))
+      if (const float top = row.table[chunk].top; key_of(top, 0) <= row.ceiling)
+        greatest = max(greatest, ordinal(top));
+    groups[group] = greatest;
+  }
+  if (threadIdx.x == 0) own_count = 0;
+  __syncthreads();
 }
 
 // A key that the first k tokens all reach.
@@ -84,8 +98,8 @@ INLINE Key floor(u32 k) {
 }
 
 // Empties the list, once something has been gathered or if `prepare` was not called.
-INLINE void clear() {
-  team::sync();
+INLINE void clear(const Row& row) {
+  row.team.sync();
   if (threadIdx.x == 0) own_count = 0;
   __syncthreads();
 }
@@ -110,18 +124,19 @@ INLINE u32 gather(const Row& row, Key low, Key high, bool first) {
 
   Channel channel = first ? Channel::Counts : Channel::Sync;
   const u32 mine = own_count;
-  if (threadIdx.x < team::size()) team::send(channel, threadIdx.x, &counts[team::rank()], mine);
-  team::receive(channel, team::size());
-  const u32 theirs = lane() < team::size() ? counts[lane()] : 0;
+  if (threadIdx.x < row.team.size())
+    row.team.send(channel, threadIdx.x, &counts[row.team.rank()], mine);
+  row.team.receive(channel, row.team.size());
+  const u32 theirs = lane() < row.team.size() ? counts[lane()] : 0;
   const u32 count = __reduce_add_sync(ALL_LANES, theirs);
   if (count > MAX_GATHERED) return count;
 
   channel = first ? Channel::Keys : Channel::Sync;
-  const u32 start = __reduce_add_sync(ALL_LANES, lane() < team::rank() ? theirs : 0);
+  const u32 start = __reduce_add_sync(ALL_LANES, lane() < row.team.rank() ? theirs : 0);
   ROLLED for (u32 i = threadIdx.x; i < mine; i += blockDim.x)
-    team::send(channel, 0, &gathered[start + i], own[i]);
+    row.team.send(channel, 0, &gathered[start + i], own[i]);
   if (threadIdx.x < 16) gathered[count + threadIdx.x] = 0;
-  team::receive(channel, team::leads() ? count : 0);
+  row.team.receive(channel, row.team.leads() ? count : 0);
   return count;
 }
 
@@ -144,13 +159,19 @@ INLINE void rank(Scale scale, u32 count, u32 keep) {
   __syncwarp();
 }
 
-// Ranks the first k tokens in the leader, and returns how many there are, or 0 if ties overflowed
-// the list. The groups must have been shared for this k.
-INLINE u32 try_rank_first(const Row& row, u32 k) {
-  const u32 count = gather(row, floor(k), key_of(row.scale.top, 0), true);
+// Ranks in the leader the first k tokens from `high` down to `low`, and returns how many there are,
+// or 0 if ties overflowed the list.
+INLINE u32 try_rank(const Row& row, Key low, Key high, u32 k, bool first) {
+  const u32 count = gather(row, low, high, first);
   if (count > MAX_GATHERED) return 0;
-  if (team::leads()) rank(row.scale, count, min(count, k));
+  if (row.team.leads()) rank(row.scale, count, min(count, k));
   return min(count, k);
+}
+
+// One copy of it for the current row's later lists.
+CALLED u32 try_rank_again(Key low, Key high, u32 k) {
+  const Row& row = current;
+  return try_rank(Row(row), low, high, k, false);
 }
 
 template <class Test>

@@ -13,84 +13,44 @@ INLINE float warp_max(float value) {
   return from_ordinal(__reduce_max_sync(ALL_LANES, ordinal(value)));
 }
 
-INLINE Summary* spilled_table(const Batch& batch, u32 block) {
-  return batch.spill + u64(block) * 2 * batch.table_size;
+INLINE float own_top(const Coalesced& tile) {
+  float runs[4];
+  UNROLL for (u32 i = 0; i < 16; i += 4)
+    runs[i / 4] = max_or_nan(max_or_nan(tile.x[i], tile.x[i + 1]),
+                             max_or_nan(tile.x[i + 2], tile.x[i + 3]));
+  return max_or_nan(max_or_nan(runs[0], runs[1]), max_or_nan(runs[2], runs[3]));
 }
 
-extern __shared__ __align__(16) Summary shared_table[];
-
-// A row, with this warp's first chunk on its way.
-struct Opening {
-  Row row;
-  Stored stored;
-  Random random;
-  u32 top_k;
-  bool filtered;
-  Fault fault;
-};
-
-// With `raw`, the row is taken as the model gave it, at temperature 1.
-INLINE Opening open_row(const Batch& batch, bool raw) {
-  team::announce();
-  Row row;
-  row.batch = &batch;
-  row.logits = batch.logits + team::index() * batch.row_bytes;
-  row.format = batch.format;
-  row.spilled = batch.spill;
-  row.table = row.spilled ? spilled_table(batch, blockIdx.x) : shared_table;
-  u32 place = team::index();
-  if (batch.rows_per_request > 1) place /= batch.rows_per_request;
-  row.step = team::index() - place * batch.rows_per_request;
-  await_earlier_kernels();
-
-  Stored stored = fetch_logits<128>(batch, row.logits, row.format, team::warp());
-  // Until the slots are arranged otherwise, guessing saves a trip to memory.
-  Slot slot = batch.all.slots[place];
-  row.slot = batch.all.order[place];
-  if (row.slot != place) slot = batch.all.slots[row.slot];
-  if (threadIdx.x == 0) request = slot;
-  row.masked = !raw && batch.masks;
-  row.edited = !raw && (slot.biases || slot.rules.penalised);
-  stored.flags = row.fetch_flags(team::warp());
-  // Edits read `request` at once. Everything else reads it after the survey's barrier.
-  if (row.edited) __syncthreads();
-  row.scale.per_logit = raw ? LOG2_E : slot.rules.scale;
-  const bool full = slot.rules.penalised && u64(slot.length) + row.step > batch.all.max_history;
-  const Fault fault = !slot.loaded ? Fault::EmptySlot : full ? Fault::HistoryFull : Fault::None;
-  team::await_members();
-  const Random random(slot.rules.seed, slot.position + row.step);
-  return {row, stored, random, raw ? 0 : slot.rules.top_k, !raw && slot.rules.filtered(), fault};
-}
-
-INLINE float chunk_sum(const Coalesced& tile, Scale scale) {
+INLINE float chunk_sum(const Coalesced& tile, float top, float per_logit) {
+  const Scale scale{fmaxf(top, -FLT_MAX), per_logit};
   float columns[4] = {};
   UNROLL for (u32 i = 0; i < 16; i++) columns[i % 4] = scale.add_weight(columns[i % 4], tile.x[i]);
   return warp_sum(__fadd_rn(__fadd_rn(columns[0], columns[1]), __fadd_rn(columns[2], columns[3])));
 }
 
-// Sends each chunk's summary to the tables of the first `readers` members, and returns the
-// greatest logit that this thread saw. The sums are left out unless asked for.
-INLINE float summarise(const Row& row, Stored ahead, bool with_sums, u32 readers) {
-  float greatest = -INFINITY;
-  ROLLED for (u32 chunk = team::warp(); chunk < row.chunks(); chunk += team::warps()) {
-    const Stored stored = ahead;
-    if (chunk + team::warps() < row.chunks()) ahead = row.fetch<128>(chunk + team::warps());
-    const Coalesced tile = row.process<128>(stored, chunk);
-    float runs[4];
-    UNROLL for (u32 i = 0; i < 16; i += 4)
-      runs[i / 4] = max_or_nan(max_or_nan(tile.x[i], tile.x[i + 1]),
-                               max_or_nan(tile.x[i + 2], tile.x[i + 3]));
-    float top = max_or_nan(max_or_nan(runs[0], runs[1]), max_or_nan(runs[2], runs[3]));
-    greatest = fmaxf(greatest, top);
-    top = warp_max(top);
-    const float sum =
-        with_sums ? chunk_sum(tile, {fmaxf(top, -FLT_MAX), row.scale.per_logit}) : 0.0f;
-    if (lane() >= readers) continue;
-    if (row.spilled)
-      spilled_table(*row.batch, blockIdx.x - team::rank() + lane())[chunk] = {top, sum};
-    else team::send(Channel::Survey, lane(), &shared_table[chunk], pack(top, sum));
+// Sends an entry of the table to the first `readers` members.
+INLINE void share_summary(const Row& row, u32 entry, u32 readers, float top, float sum) {
+  if (lane() >= readers) return;
+  if (row.spilled) *row.in_table_of(lane(), row.table + entry) = {top, sum};
+  else row.team.send(Channel::Survey, lane(), &shared_table[entry], pack(top, sum));
+}
+
+// A warp's first chunk, and the flags of its second, on their way.
+struct Head {
+  Stored stored;
+  u32 flags;
+};
+
+// Calls `visit(stored, chunk)` for each of this warp's chunks, with the next one in flight.
+template <class Visit>
+INLINE void read_through(const Row& row, Head head, Visit visit) {
+  const u32 stride = row.team.warps();
+  ROLLED for (u32 chunk = row.team.warp(); chunk < row.chunks(); chunk += stride) {
+    const Stored stored = head.stored;
+    if (chunk + stride < row.chunks()) head.stored = row.fetch<128>(chunk + stride, head.flags);
+    row.fetch_flags(head.flags, chunk + 2 * stride);
+    visit(stored, chunk);
   }
-  return greatest;
 }
 
 // Finds the row's top in this block's table, and says whether the row can be sampled.
@@ -102,8 +62,18 @@ INLINE Fault find_top(Row& row) {
     UNROLL for (u32 i = 0; i < 256; i += 64)
       top = max_or_nan(top, max_or_nan(top_at(at + i), top_at(at + i + 32)));
   row.scale.top = warp_max(top);
+  row.ceiling = key_of(row.scale.top, 0);
   if (isfinite(row.scale.top)) return Fault::None;
   return row.scale.top == -INFINITY ? Fault::NothingAllowed : Fault::NotFinite;
+}
+
+// The sum of the chunks' masses, found by one warp.
+INLINE u64 total_mass(const Row& row) {
+  u64 mine = 0;
+#pragma unroll 4
+  for (u32 chunk = lane(); chunk < row.chunks(); chunk += 32)
+    mine += row.scale.chunk_mass(row.table[chunk].top, row.table[chunk].sum);
+  return __shfl_sync(ALL_LANES, warp_scan(mine), 31);
 }
 
 // The first token that has the top logit, found by one warp.

@@ -11,7 +11,9 @@ enum class Change : u32 {
   Stage,      // write tokens `offset` past the history's end
   Append,     // the same, then count everything staged
   RollBack,   // forget `count` tokens
-  Bias,       // add (id, value) pairs above the ids that are there
+  StageBias,  // write (id, value) pairs to the staged biases, from `offset` on
+  SetBias,    // the same, then replace the slot's biases with everything staged
+  Sequences,  // write the slot's sequences from word `offset` on
   Open,       // allow draws
   Arrange,    // write the order from `offset` on
 };
@@ -60,20 +62,29 @@ INLINE void apply(const Update& update) {
       slot.length -= min(count, slot.length);
       slot.prompt_length = min(slot.prompt_length, slot.length);
       break;
-    case Change::Bias:
+    case Change::StageBias:
+    case Change::SetBias:
       each(count, [&](u32 i) {
-        biases[old_biases + i] = {update.payload[2 * i],
-                                  __uint_as_float(update.payload[2 * i + 1])};
-        all.mark(index, update.payload[2 * i], true);
+        all.staged[update.offset + i] = {update.payload[2 * i],
+                                         __uint_as_float(update.payload[2 * i + 1])};
       });
-      slot.biases += count;
+      if (update.change == Change::StageBias) return;
+      slot.biases = update.offset + count;
+      each(old_biases, [&](u32 i) { all.unmark_if_unused(index, 0, biases[i].id); });
+      __syncthreads();
+      each(slot.biases, [&](u32 i) {
+        biases[i] = all.staged[i];
+        all.mark(index, biases[i].id, true);
+      });
       break;
+    case Change::Sequences:
+      return each(count,
+                  [&](u32 i) { all.sequences_of(index)[update.offset + i] = update.payload[i]; });
     default:
       slot.loaded = 1;
   }
   __syncthreads();
-  all.move_window(index, before, all.window(slot.length, slot.rules.window), threadIdx.x,
-                  blockDim.x);
+  all.move_window(index, before, all.window(slot.length, slot.rules.window));
   if (update.change == Change::Reset)
     each(old_biases, [&](u32 i) { all.mark(index, biases[i].id, false); });
   __syncthreads();

@@ -12,6 +12,13 @@ pub(crate) const CHUNK: usize = 512;
 pub(crate) const COLUMNS: usize = 128;
 pub(crate) const PROPOSALS: u64 = 32;
 pub(crate) const MASS_OF_ONE: f32 = (1u64 << 39) as f32;
+
+// What each random word after the proposals' is for.
+pub(crate) const PICK_WORD: u64 = 2 * PROPOSALS;
+pub(crate) const XTC_WORD: u64 = PICK_WORD + 1;
+pub(crate) const RESIDUAL_WORDS: u64 = XTC_WORD + 1;
+pub(crate) const ACCEPTANCE_WORDS: u64 = RESIDUAL_WORDS + 2;
+
 const LAST_ID: u32 = MAX_VOCABULARY as u32 - 1;
 
 /// 2ˣ for x in [-½, ½], highest power first.
@@ -69,6 +76,11 @@ impl Scale {
         let fraction = whole - depth;
         let power = EXP2[1..].iter().fold(EXP2[0], |power, &term| power.mul_add(fraction, term));
         power / (1u64 << whole as u32) as f32
+    }
+
+    /// The depth as a whole number of 2⁻¹⁸ths, for sums that must not depend on their order.
+    pub(crate) fn fixed_depth(self, logit: f32) -> u32 {
+        ((self.depth(logit) * (1 << 18) as f32) as u32).min((1 << 24) - 1)
     }
 
     pub(crate) fn mass(self, logit: f32) -> u64 {
@@ -146,6 +158,16 @@ pub(crate) fn halvings(value: f32) -> f32 {
     count as f32
 }
 
+/// The natural logarithm of a positive, normal value, by a series, because platforms' differ.
+pub(crate) fn ln(value: f64) -> f64 {
+    let bits = value.to_bits();
+    let fraction = f64::from_bits(bits << 12 >> 12 | 1023 << 52);
+    let s = (fraction - 1.0) / (fraction + 1.0);
+    let odds = (0..18).rev().map(|term| f64::from(2 * term + 1));
+    let series = odds.fold(0.0, |series, odd| series * (s * s) + 2.0 / odd);
+    f64::from((bits >> 52) as i32 - 1023) * std::f64::consts::LN_2 + s * series
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -159,6 +181,13 @@ mod tests {
             assert!(error.abs() < 3e-7, "{error} at {logit}");
         }
         assert_eq!([0.0, -3.0, f32::NEG_INFINITY].map(|x| scale.weight(x)), [1.0, 0.125, 0.0]);
+    }
+
+    #[test]
+    fn the_logarithm_is_the_platforms_to_within_rounding() {
+        for value in (0..17_000).map(|step| 1.001f64.powi(step)) {
+            assert!((ln(value) - value.ln()).abs() <= 1e-15 * value.ln(), "{value}");
+        }
     }
 
     #[test]

@@ -73,9 +73,13 @@ pub enum Error {
     /// The last [`arrange`](crate::Sampler::arrange) failed part of the way.
     #[error("the slots have no order: arrange them again")]
     Unarranged,
-    /// The settings have penalties, but the sampler was built to keep no history.
-    #[error("penalties need a sampler built with `max_history`")]
+    /// The request has penalties, DRY or a banned sequence of several tokens, but the sampler was
+    /// built to keep no history.
+    #[error("penalties, DRY and banned sequences need a sampler built with `max_history`")]
     NoHistory,
+    /// The settings have DRY, but the sampler was built without it.
+    #[error("DRY needs a sampler built with `dry`")]
+    NoDry,
     /// The stream is not the sampler's.
     #[error("the sampler is bound to {expected:?}, not to {actual:?}")]
     WrongStream {
@@ -139,9 +143,17 @@ pub enum RowError {
     /// No request has been loaded into the row's slot, or its last load failed.
     #[error("the slot holds no request")]
     EmptySlot,
-    /// The request has penalties, and its history has outgrown the sampler's `max_history`.
+    /// The request has penalties, DRY or a banned sequence of several tokens, and its history has
+    /// outgrown the sampler's `max_history`.
     #[error("the request's history is longer than the sampler keeps")]
     HistoryFull,
+    /// One of the request's drafts has a parent that is neither -1 nor an earlier draft.
+    #[error("a draft's parent is neither -1 nor an earlier draft")]
+    DraftTree,
+    /// A draft that was tried by rejection has probabilities that are outside [0, 1], do not add up
+    /// to 1 within 1/64, or give its own token none.
+    #[error("a draft's probabilities are not a distribution that it can have been drawn from")]
+    DraftProbabilities,
 }
 
 impl RowError {
@@ -158,4 +170,13 @@ pub(crate) fn check_range(what: &'static str, actual: usize, min: usize, max: us
 
 pub(crate) fn check_length(what: &'static str, actual: usize, expected: usize) -> Result<()> {
     if actual == expected { Ok(()) } else { Err(Error::Length { what, actual, expected }) }
+}
+
+pub(crate) fn check_setting(
+    name: &'static str,
+    value: f32,
+    expected: &'static str,
+    valid: bool,
+) -> Result<()> {
+    if valid { Ok(()) } else { Err(Error::Setting { name, value, expected }) }
 }

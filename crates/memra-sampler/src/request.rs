@@ -1,14 +1,16 @@
 use std::collections::HashMap;
 use std::ops::Range;
 
-use crate::edit::{Bias, Count, window, window_changes};
-use crate::settings::Rules;
-use crate::{Error, Result, Settings};
+use crate::edit::{Bias, Count, Edits, window, window_changes};
+use crate::error::check_range;
+use crate::rules::Rules;
+use crate::sequences::{Kind, Table};
+use crate::{Result, Settings};
 
-/// One sequence's sampling state: its settings, logit bias, position and history.
+/// One sequence's sampling state: its settings, logit bias, bans, position and history.
 ///
-/// The penalty counts follow the history by what enters and leaves the window, so a step costs the
-/// same however long the history or large the vocabulary is.
+/// The penalty counts follow the history by what enters and leaves the window, so without DRY a
+/// step costs the same however long the history or large the vocabulary is.
 #[derive(Clone, Debug)]
 pub struct Request {
     settings: Settings,
@@ -18,6 +20,7 @@ pub struct Request {
     pub(crate) prompt_len: usize,
     /// Sorted by id.
     pub(crate) biases: Vec<Bias>,
+    pub(crate) sequences: Table,
     pub(crate) counts: HashMap<u32, Count>,
 }
 
@@ -26,16 +29,17 @@ impl Request {
     pub fn new(settings: Settings) -> Result<Self> {
         Ok(Self {
             settings,
-            rules: settings.compile()?,
+            rules: Rules::new(&settings)?,
             position: 0,
             history: Vec::new(),
             prompt_len: 0,
             biases: Vec::new(),
+            sequences: Table::default(),
             counts: HashMap::new(),
         })
     }
 
-    /// Replaces the history that the penalties count, and leaves the position alone.
+    /// Replaces the history that penalties and bans look at, and leaves the position alone.
     ///
     /// The first `prompt_len` ids are exempt from the frequency and presence penalties, as in vLLM.
     /// Ids outside the vocabulary take up a place in the window and penalise nothing.
@@ -51,15 +55,49 @@ impl Request {
     /// Replaces the logit bias with these `(token, value)` pairs. A value of -inf bans its token;
     /// NaN and +inf are refused. Of two values for one token, the later holds.
     pub fn with_bias(mut self, bias: impl IntoIterator<Item = (u32, f32)>) -> Result<Self> {
-        self.biases = bias.into_iter().map(|(id, value)| Bias { id, value }).collect();
-        let invalid = |bias: &&Bias| bias.value.is_nan() || bias.value == f32::INFINITY;
-        if let Some(&Bias { value, .. }) = self.biases.iter().find(invalid) {
-            return Err(Error::Setting { name: "a logit bias", value, expected: "finite or -inf" });
-        }
-        self.biases.reverse();
-        self.biases.sort_by_key(|bias| bias.id);
-        self.biases.dedup_by_key(|bias| bias.id);
+        self.set_bias(bias)?;
         Ok(self)
+    }
+
+    /// Like [`with_bias`](Self::with_bias), in place. If the bias is refused, the old one stays.
+    pub fn set_bias(&mut self, bias: impl IntoIterator<Item = (u32, f32)>) -> Result<()> {
+        self.biases = Bias::sorted(bias)?;
+        Ok(())
+    }
+
+    /// Replaces the tokens that are banned until [`min_tokens`](Settings::min_tokens) follow the
+    /// prompt. Ending the reply when one is drawn is left to the caller.
+    pub fn with_stop_tokens(self, tokens: impl IntoIterator<Item = u32>) -> Result<Self> {
+        self.with_sequences(Kind::Stop, tokens.into_iter().map(|token| [token]))
+    }
+
+    /// Replaces the sequences that may not be completed: a sequence's last token is banned whenever
+    /// the history, prompt included, ends with its others. Each has 1 to
+    /// [`MAX_SEQUENCE`](crate::MAX_SEQUENCE) tokens.
+    pub fn with_banned_sequences(
+        self,
+        sequences: impl IntoIterator<Item: AsRef<[u32]>>,
+    ) -> Result<Self> {
+        self.with_sequences(Kind::Ban, sequences)
+    }
+
+    /// Replaces DRY's sequence breakers. A repeat counts only the tokens after the last breaker,
+    /// and a token that is a breaker by itself is never penalised. Each has 1 to
+    /// [`MAX_SEQUENCE`](crate::MAX_SEQUENCE) tokens.
+    pub fn with_dry_breakers(
+        self,
+        breakers: impl IntoIterator<Item: AsRef<[u32]>>,
+    ) -> Result<Self> {
+        self.with_sequences(Kind::Breaker, breakers)
+    }
+
+    fn with_sequences(
+        self,
+        kind: Kind,
+        sequences: impl IntoIterator<Item: AsRef<[u32]>>,
+    ) -> Result<Self> {
+        let sequences = self.sequences.with(kind, &Vec::from_iter(sequences))?;
+        Ok(Self { sequences, ..self })
     }
 
     /// Sets the position of the next draw.
@@ -79,7 +117,7 @@ impl Request {
     /// Changes the settings from the next draw on. If they are refused, the old ones stay.
     pub fn configure(&mut self, settings: Settings) -> Result<()> {
         let before = self.window();
-        (self.rules, self.settings) = (settings.compile()?, settings);
+        (self.rules, self.settings) = (Rules::new(&settings)?, settings);
         self.recount(before, self.window());
         Ok(())
     }
@@ -121,13 +159,23 @@ impl Request {
         window(self.history.len(), self.rules.window)
     }
 
-    pub(crate) fn check_bias(&self, vocabulary: usize) -> Result<()> {
-        match self.biases.last() {
-            Some(bias) if bias.id as usize >= vocabulary => {
-                Err(Error::BiasOutsideVocabulary { token: bias.id, vocabulary })
-            }
-            _ => Ok(()),
+    pub(crate) fn edits(&self) -> Edits<'_> {
+        Edits {
+            biases: &self.biases,
+            sequences: self.sequences.view(),
+            history: &self.history,
+            generated: self.history.len() - self.prompt_len,
         }
+    }
+
+    /// Refuses a request that biases or bans a token that does not exist.
+    pub(crate) fn check_tokens(&self, vocabulary: usize) -> Result<()> {
+        for (kind, token) in self.sequences.view().greatest_banned() {
+            let what =
+                if kind == Kind::Stop { "a stop token" } else { "a banned sequence's last token" };
+            check_range(what, token as usize, 0, vocabulary - 1)?;
+        }
+        Bias::check_tokens(&self.biases, vocabulary)
     }
 
     fn recount(&mut self, from: Range<usize>, to: Range<usize>) {

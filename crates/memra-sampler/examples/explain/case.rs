@@ -25,6 +25,18 @@ pub(crate) struct Case {
     top_k: Option<usize>,
     top_p: Option<Number>,
     min_p: Option<Number>,
+    typical_p: Option<Number>,
+    top_n_sigma: Option<Number>,
+    xtc_probability: Option<Number>,
+    xtc_threshold: Option<Number>,
+    dry_multiplier: Option<Number>,
+    dry_base: Option<Number>,
+    dry_allowed_length: Option<usize>,
+    dry_last_n: Option<usize>,
+    dry_breakers: Option<Vec<Vec<u32>>>,
+    min_tokens: Option<usize>,
+    stop_tokens: Option<Vec<u32>>,
+    banned_sequences: Option<Vec<Vec<u32>>>,
     seed: Option<u64>,
     position: Option<u64>,
     /// A test vector's label and answer.
@@ -70,7 +82,8 @@ impl Case {
 
     pub(crate) fn request(&self) -> Result<Request> {
         let or = |number: Option<Number>, default| number.map_or(default, |number| number.0);
-        let settings = Settings::new()
+        let default = Settings::new();
+        let settings = default
             .seed(self.seed.unwrap_or(0))
             .temperature(or(self.temperature, 1.0))
             .top_k(self.top_k.unwrap_or(0))
@@ -79,6 +92,15 @@ impl Case {
             .repetition_penalty(or(self.repetition_penalty, 1.0))
             .frequency_penalty(or(self.frequency_penalty, 0.0))
             .presence_penalty(or(self.presence_penalty, 0.0))
+            .typical_p(or(self.typical_p, 1.0))
+            .top_n_sigma(or(self.top_n_sigma, 0.0))
+            .xtc_probability(or(self.xtc_probability, 0.0))
+            .xtc_threshold(or(self.xtc_threshold, default.get_xtc_threshold()))
+            .dry_multiplier(or(self.dry_multiplier, 0.0))
+            .dry_base(or(self.dry_base, default.get_dry_base()))
+            .dry_allowed_length(self.dry_allowed_length.unwrap_or(default.get_dry_allowed_length()))
+            .dry_window(self.dry_last_n.unwrap_or(usize::MAX))
+            .min_tokens(self.min_tokens.unwrap_or(0))
             .penalty_window(self.last_n.unwrap_or(usize::MAX));
         let history = self.history.iter().flatten();
         let history: Vec<u32> = history.map(|&id| id.try_into().unwrap_or(u32::MAX)).collect();
@@ -86,6 +108,9 @@ impl Case {
         Ok(Request::new(settings)?
             .with_history(&history, self.prompt_len.unwrap_or(0))
             .with_bias(bias)?
+            .with_stop_tokens(self.stop_tokens.iter().flatten().copied())?
+            .with_banned_sequences(self.banned_sequences.iter().flatten())?
+            .with_dry_breakers(self.dry_breakers.iter().flatten())?
             .at(self.position.unwrap_or(0)))
     }
 }

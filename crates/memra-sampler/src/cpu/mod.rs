@@ -1,24 +1,32 @@
 //! Sampling rows in host memory, with no device.
 
+mod editor;
 mod engine;
+mod filters;
 mod loops;
 mod path;
 mod propose;
 mod reference;
+mod rejection;
 mod select;
 mod survey;
+mod verify;
 
 use std::fmt;
 
-pub(crate) use engine::{Editor, Engine, Kept};
+pub(crate) use editor::Editor;
+pub(crate) use engine::{Engine, Kept};
 pub use path::CpuPath;
+pub(crate) use rejection::{Decision, sample_by_rejection};
+pub use verify::Verified;
 
 use crate::arithmetic::{Key, Random};
 use crate::error::{check_length, check_range};
 use crate::logprobs::Normaliser;
-use crate::settings::Rules;
+use crate::rules::Rules;
 use crate::{
-    Error, Logprobs, MAX_LOGPROBS, MAX_VOCABULARY, Report, Request, Result, Row, RowError, Settings,
+    Error, Logprobs, MAX_LOGPROBS, MAX_VOCABULARY, Report, Request, Result, Row, RowError, Score,
+    Settings, score,
 };
 
 /// Draws tokens from rows in host memory, on the calling thread.
@@ -33,16 +41,8 @@ pub struct CpuSampler {
     leaders: Vec<Key>,
     /// Stands in for the request when the raw logits are described.
     raw: Request,
-}
-
-/// The result of checking draft tokens against the target model's rows.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct Verified {
-    /// How many of the drafts plain decoding would have drawn, counting from the first.
-    pub accepted: usize,
-    /// The token that follows them.
-    pub token: u32,
+    /// Room for rejection sampling.
+    residual: Vec<f32>,
 }
 
 impl CpuSampler {
@@ -64,6 +64,7 @@ impl CpuSampler {
             engine: Engine::new(path, vocabulary),
             leaders: Vec::with_capacity(MAX_LOGPROBS),
             raw: Request::new(Settings::new())?,
+            residual: vec![0.0; vocabulary],
         })
     }
 
@@ -99,7 +100,7 @@ impl CpuSampler {
         request: &mut Request,
         report: Report,
     ) -> Result<(u32, Logprobs<'_>)> {
-        check_range("the number of log-probabilities", report.top_n(), 0, MAX_LOGPROBS)?;
+        report.check(MAX_LOGPROBS)?;
         let row = row.into();
         let key = self.draw(row, request)?;
         let (kept, chosen) = if report.is_raw() {
@@ -111,6 +112,20 @@ impl CpuSampler {
         request.push(&[key.id()]);
         let normaliser = kept.map_or(Normaliser::default(), |kept| kept.normaliser);
         Ok((key.id(), Logprobs { normaliser, chosen, leaders: &self.leaders }))
+    }
+
+    /// Like [`sample`](Self::sample), with the report that the request's
+    /// [settings](Settings::logprobs) ask for.
+    pub fn sample_and_report<'a>(
+        &mut self,
+        row: impl Into<Row<'a>>,
+        request: &mut Request,
+    ) -> Result<(u32, Option<Logprobs<'_>>)> {
+        let Some(report) = request.rules.report() else {
+            return Ok((self.sample(row, request)?, None));
+        };
+        let (token, logprobs) = self.sample_with_logprobs(row, request, report)?;
+        Ok((token, Some(logprobs)))
     }
 
     /// Writes the probability with which each token would be drawn next.
@@ -127,42 +142,65 @@ impl CpuSampler {
         Ok(())
     }
 
-    /// Checks draft tokens against the target model's rows, of which there is one more than there
-    /// are drafts. Moves the request past the accepted drafts and the next token, which are
-    /// exactly what [`sample`](Self::sample) would have drawn one at a time.
-    pub fn verify(
+    /// Writes the set of tokens that the filters keep for the next draw, in the form of a
+    /// [mask](Row::masked) with a word for each 32 tokens.
+    pub fn kept<'a>(
         &mut self,
-        rows: &[Row<'_>],
-        drafts: &[u32],
-        request: &mut Request,
-    ) -> Result<Verified> {
-        check_length("the number of rows", rows.len(), drafts.len() + 1)?;
-        rows.iter().try_for_each(|&row| self.check(row, request))?;
-        let mut accepted = 0;
-        loop {
-            let token = self.sample(rows[accepted], request).inspect_err(|_| {
-                request.roll_back(accepted);
-            })?;
-            if drafts.get(accepted) != Some(&token) {
-                return Ok(Verified { accepted, token });
-            }
-            accepted += 1;
-        }
+        row: impl Into<Row<'a>>,
+        request: &Request,
+        words: &mut [u32],
+    ) -> Result<()> {
+        let row = row.into();
+        self.check(row, request)?;
+        check_length("a kept set's length in words", words.len(), self.vocabulary.div_ceil(32))?;
+        let kept = self.describe(row, Some(request), 0, None)?;
+        kept.write_bits(process(&mut self.editor, row, request), words);
+        Ok(())
+    }
+
+    /// The log-probability and rank of each of `tokens`, under the row's softmax at a temperature
+    /// above 0. They are what a [`Scorer`](crate::Scorer) gives, bit for bit.
+    ///
+    /// ```
+    /// let mut sampler = memra_sampler::CpuSampler::new(3)?;
+    /// let score = sampler.score(&[1.0f32, f32::NEG_INFINITY, 1.0], &[2], 1.0)?.next().unwrap();
+    /// assert_eq!((score.logprob, score.rank), (0.5f32.ln(), 2));
+    /// # Ok::<(), memra_sampler::Error>(())
+    /// ```
+    pub fn score<'a>(
+        &'a mut self,
+        row: impl Into<Row<'a>>,
+        tokens: &'a [u32],
+        temperature: f32,
+    ) -> Result<impl ExactSizeIterator<Item = Score>> {
+        let (row, rules) = (row.into(), score::rules(temperature)?);
+        row.check(self.vocabulary)?;
+        let logits = self.editor.unedited(row);
+        let kept = match self.path {
+            CpuPath::Scalar => reference::describe(logits, &rules, 0, &mut self.leaders, None)?,
+            _ => self.engine.describe(logits, &rules, 0)?.0,
+        };
+        Ok(tokens.iter().map(move |&token| Score::of(token, logits, kept.normaliser)))
     }
 
     fn check(&self, row: Row<'_>, request: &Request) -> Result<()> {
         row.check(self.vocabulary)?;
-        request.check_bias(self.vocabulary)
+        request.check_tokens(self.vocabulary)
+    }
+
+    /// The rules and the random words of a request's next draw.
+    fn next_draw(&self, request: &Request) -> (Rules, Random) {
+        let random = Random::new(request.rules.seed, request.position());
+        (request.rules.for_vocabulary(self.vocabulary).for_draw(random), random)
     }
 
     fn draw(&mut self, row: Row<'_>, request: &Request) -> Result<Key> {
         self.check(row, request)?;
-        let rules = request.rules.for_vocabulary(self.vocabulary);
-        let random = Random::new(rules.seed, request.position());
+        let (rules, random) = self.next_draw(request);
         if self.path == CpuPath::Scalar {
             return Ok(reference::draw(&reference::process(row, request), &rules, random)?);
         }
-        Ok(self.engine.draw(process(&mut self.editor, row, request, &rules), &rules, random)?)
+        Ok(self.engine.draw(process(&mut self.editor, row, request), &rules, random)?)
     }
 
     /// Fills `self.leaders`, and `probabilities` if given. Without a request, the row is raw.
@@ -174,13 +212,13 @@ impl CpuSampler {
         probabilities: Option<&mut [f32]>,
     ) -> Result<Kept, RowError> {
         let request = request.unwrap_or(&self.raw);
-        let rules = request.rules.for_vocabulary(self.vocabulary);
+        let (rules, _) = self.next_draw(request);
         self.leaders.clear();
         if self.path == CpuPath::Scalar {
             let logits = reference::process(row, request);
             return reference::describe(&logits, &rules, top_n, &mut self.leaders, probabilities);
         }
-        let logits = process(&mut self.editor, row, request, &rules);
+        let logits = process(&mut self.editor, row, request);
         let (kept, leaders) = self.engine.describe(logits, &rules, top_n)?;
         self.leaders.extend(leaders);
         if let Some(probabilities) = probabilities {
@@ -190,14 +228,9 @@ impl CpuSampler {
     }
 }
 
-fn process<'a>(
-    editor: &'a mut Editor,
-    row: Row<'a>,
-    request: &Request,
-    rules: &Rules,
-) -> &'a [f32] {
+fn process<'a>(editor: &'a mut Editor, row: Row<'a>, request: &Request) -> &'a [f32] {
     let counts = request.counts.iter().map(|(&id, &count)| (id, count));
-    editor.process(row, rules, &request.biases, counts)
+    editor.process(row, &request.rules, request.edits(), counts)
 }
 
 impl fmt::Debug for CpuSampler {

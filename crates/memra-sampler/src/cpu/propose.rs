@@ -3,7 +3,7 @@
 
 use super::survey::Survey;
 use crate::arithmetic::{CHUNK, Key, MASS_OF_ONE, PROPOSALS, Random, mass, passing, pick, portion};
-use crate::settings::Rules;
+use crate::rules::Rules;
 
 /// The first proposal that is kept. `exact_cut` finds the last token that is kept, and is called
 /// only if estimates cannot tell.

@@ -3,15 +3,17 @@
 use std::cmp::Reverse;
 
 use super::Kept;
+use super::filters::{Spread, mean_depth};
 use crate::arithmetic::{
-    CHUNK, COLUMNS, Key, PROPOSALS, Random, Scale, chunk_mass, passing, pick, portion,
+    CHUNK, COLUMNS, Key, PICK_WORD, PROPOSALS, Random, Scale, chunk_mass, passing, pick, portion,
 };
-use crate::edit::Count;
+use crate::edit::{Count, deduct};
 use crate::logprobs::Normaliser;
-use crate::settings::Rules;
-use crate::{Request, Row, RowError};
+use crate::rules::{Rules, feature};
+use crate::sequences::Kind;
+use crate::{MAX_REPEAT, Request, Row, RowError};
 
-/// The logits after mask, bias and penalties.
+/// The logits after every edit.
 pub(super) fn process(row: Row<'_>, request: &Request) -> Vec<f32> {
     let allowed = |id: usize| row.mask.is_none_or(|mask| mask[id / 32] >> (id % 32) & 1 == 1);
     let mut logits: Vec<f32> = (0..row.logits.len())
@@ -26,13 +28,47 @@ pub(super) fn process(row: Row<'_>, request: &Request) -> Vec<f32> {
             count.add(1, at < request.prompt_len);
         }
     }
-    logits.iter().zip(counts).map(|(&logit, count)| count.penalise(logit, &request.rules)).collect()
+    for (logit, count) in logits.iter_mut().zip(counts) {
+        *logit = count.penalise(*logit, &request.rules);
+    }
+    if request.rules.uses(feature::DRY) {
+        let penalties = dry_penalties(request, logits.len());
+        logits.iter_mut().zip(penalties).for_each(|(logit, by)| *logit = deduct(*logit, by));
+    }
+    for id in request.edits().banned(&request.rules) {
+        logits[id as usize] = f32::NEG_INFINITY;
+    }
+    logits
+}
+
+fn dry_penalties(request: &Request, vocabulary: usize) -> Vec<f32> {
+    let (dry, history) = (request.rules.dry, request.history());
+    let window = &history[history.len().saturating_sub(dry.window as usize)..];
+    let entries = request.sequences.view().entries().filter(|entry| entry.0 == Kind::Breaker);
+    let breakers: Vec<_> = entries.map(|(_, first, rest)| [&[first], rest].concat()).collect();
+    let end_of_breaker = |start: usize| {
+        let there = breakers.iter().filter(|breaker| window[start..].starts_with(breaker));
+        there.map(|breaker| start + breaker.len()).max()
+    };
+    let unbroken = &window[(0..window.len()).rev().find_map(end_of_breaker).unwrap_or(0)..];
+
+    let mut penalties = vec![0.0f32; vocabulary];
+    for (at, &token) in window.iter().enumerate().skip(1) {
+        let pairs = window[..at].iter().rev().zip(unbroken.iter().rev());
+        let repeat = pairs.take(MAX_REPEAT).take_while(|(earlier, last)| earlier == last).count();
+        if repeat >= dry.allowed as usize
+            && !breakers.contains(&vec![token])
+            && let Some(penalty) = penalties.get_mut(token as usize)
+        {
+            *penalty = penalty.max(dry.penalty(repeat));
+        }
+    }
+    penalties
 }
 
 pub(super) fn draw(logits: &[f32], rules: &Rules, random: Random) -> Result<Key, RowError> {
-    let scale = scale(logits, rules)?;
-    let kept = kept(logits, rules, scale);
-    if rules.top_k == 0 {
+    let (kept, scale) = kept(logits, rules, scale(logits, rules)?);
+    if rules.proposes() {
         let chunk_masses = chunk_masses(logits, scale);
         for proposal in 0..PROPOSALS {
             let start = CHUNK * pick(chunk_masses.iter().copied(), random.word(2 * proposal));
@@ -43,7 +79,7 @@ pub(super) fn draw(logits: &[f32], rules: &Rules, random: Random) -> Result<Key,
             }
         }
     }
-    Ok(kept[pick(masses(&kept, scale), random.word(2 * PROPOSALS))])
+    Ok(kept[pick(masses(&kept, scale), random.word(PICK_WORD))])
 }
 
 pub(super) fn describe(
@@ -53,8 +89,7 @@ pub(super) fn describe(
     leaders: &mut Vec<Key>,
     probabilities: Option<&mut [f32]>,
 ) -> Result<Kept, RowError> {
-    let scale = scale(logits, rules)?;
-    let kept = kept(logits, rules, scale);
+    let (kept, scale) = kept(logits, rules, scale(logits, rules)?);
     let total: u64 = match rules.is_filtered() {
         true => masses(&kept, scale).sum(),
         false => chunk_masses(logits, scale).iter().sum(),
@@ -66,7 +101,7 @@ pub(super) fn describe(
             probabilities[key.id() as usize] = scale.mass(key.logit()) as f32 / total as f32;
         }
     }
-    Ok(Kept { normaliser: Normaliser { scale, total }, last: kept[kept.len() - 1] })
+    Ok(Kept { normaliser: Normaliser { scale, total }, first: kept[0], last: kept[kept.len() - 1] })
 }
 
 fn scale(logits: &[f32], rules: &Rules) -> Result<Scale, RowError> {
@@ -79,20 +114,38 @@ fn scale(logits: &[f32], rules: &Rules) -> Result<Scale, RowError> {
     }
 }
 
-/// What top-k, top-p and min-p keep, in rank order.
-fn kept(logits: &[f32], rules: &Rules, scale: Scale) -> Vec<Key> {
+/// What the filters keep, in rank order, and the scale that they leave.
+fn kept(logits: &[f32], rules: &Rules, mut scale: Scale) -> (Vec<Key>, Scale) {
     let finite = logits.iter().enumerate().filter(|(_, logit)| logit.is_finite());
     let mut kept: Vec<Key> = finite.map(|(id, &logit)| Key::new(logit, id)).collect();
     kept.sort_unstable_by_key(|&key| Reverse(key));
+    if rules.uses(feature::SIGMA) {
+        let spread = Spread::of(logits, scale.top, rules.sigmas);
+        kept.retain(|key| spread.keeps(key.logit()));
+    }
     if rules.top_k > 0 {
         kept.truncate(rules.top_k as usize);
+    }
+    if rules.uses(feature::TYPICAL) {
+        let (total, centre) = mean_depth(kept.iter().copied(), scale);
+        let distance = |key: &Key| scale.fixed_depth(key.logit()).abs_diff(centre);
+        let mut nearest = kept.clone();
+        nearest.sort_by_key(distance);
+        let last = nearest[passing(masses(&nearest, scale), portion(total, rules.typical))];
+        kept.retain(|key| distance(key) <= distance(&last));
+        scale.top = kept[0].logit();
     }
     if let Some(share) = rules.top_p() {
         let limit = portion(masses(&kept, scale).sum(), share);
         kept.truncate(passing(masses(&kept, scale), limit) + 1);
     }
     kept.retain(|key| scale.depth(key.logit()) <= rules.max_depth);
-    kept
+    if rules.uses(feature::XTC) {
+        let threshold = portion(masses(&kept, scale).sum(), rules.xtc_threshold);
+        kept.drain(..kept.iter().rposition(|key| scale.mass(key.logit()) > threshold).unwrap_or(0));
+        scale.top = kept[0].logit();
+    }
+    (kept, scale)
 }
 
 fn masses(keys: &[Key], scale: Scale) -> impl Iterator<Item = u64> + Clone {

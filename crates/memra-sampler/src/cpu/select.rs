@@ -3,8 +3,7 @@
 use std::cmp::Reverse;
 
 use super::survey::Survey;
-use crate::arithmetic::{CHUNK, Key, mass, portion};
-use crate::settings::Rules;
+use crate::arithmetic::{CHUNK, Key, portion};
 
 /// Some of a row's tokens, in no order.
 #[derive(Debug)]
@@ -13,32 +12,6 @@ pub(super) struct Selection(Vec<Key>);
 impl Selection {
     pub(super) fn new(vocabulary: usize) -> Self {
         Self(Vec::with_capacity(vocabulary))
-    }
-
-    /// Selects what top-k, top-p and min-p keep.
-    pub(super) fn filter(&mut self, row: &Survey<'_>, rules: &Rules) {
-        let scale = row.scale;
-        let mut limit = None;
-        if rules.top_k > 0 {
-            self.first(row, rules.top_k as usize);
-            limit = rules.top_p().map(|share| portion(self.mass(row), share));
-        } else if let Some(share) = rules.top_p() {
-            let needed = *limit.insert(portion(mass_of_logits(row.logits, row), share));
-            // Most rows have the mass near the top, and nothing past a depth of 40 has any.
-            for depth in [6.0, 12.0, 20.0, 40.0] {
-                self.gather(row, |logit| scale.depth(logit) <= depth);
-                if self.mass(row) > needed {
-                    break;
-                }
-            }
-        } else {
-            self.gather(row, |logit| scale.depth(logit) <= rules.max_depth);
-        }
-        if let Some(limit) = limit {
-            let last = self.passing(row, limit);
-            self.0.truncate(last + 1);
-        }
-        self.0.retain(|key| scale.depth(key.logit()) <= rules.max_depth);
     }
 
     /// Selects the first `k` tokens, which is at least one.
@@ -65,8 +38,26 @@ impl Selection {
         &self.0
     }
 
+    /// Keeps the ranked tokens up to the one at which the running mass exceeds `limit`.
+    pub(super) fn keep_through(&mut self, row: &Survey<'_>, limit: u64) {
+        let last = self.passing(row, limit);
+        self.0.truncate(last + 1);
+    }
+
+    pub(super) fn retain(&mut self, keep: impl Fn(Key) -> bool) {
+        self.0.retain(|&key| keep(key));
+    }
+
+    pub(super) fn keys(&self) -> impl Iterator<Item = Key> {
+        self.0.iter().copied()
+    }
+
+    pub(super) fn highest(&self) -> Key {
+        self.keys().max().unwrap_or(Key::LOWEST)
+    }
+
     pub(super) fn last(&self) -> Key {
-        self.0.iter().copied().min().unwrap_or(Key::LOWEST)
+        self.keys().min().unwrap_or(Key::LOWEST)
     }
 
     pub(super) fn mass(&self, row: &Survey<'_>) -> u64 {
@@ -74,7 +65,7 @@ impl Selection {
     }
 
     /// Selects the finite logits that pass `test`, which passes everything above what it passes.
-    fn gather(&mut self, row: &Survey<'_>, test: impl Fn(f32) -> bool) {
+    pub(super) fn gather(&mut self, row: &Survey<'_>, test: impl Fn(f32) -> bool) {
         self.0.clear();
         for (start, chunk) in row.chunks(&test) {
             let passed =
@@ -111,15 +102,7 @@ fn mass_of(keys: &[Key], row: &Survey<'_>) -> u64 {
     let mut logits = [0.0; CHUNK];
     let of_chunk = |keys: &[Key]| {
         logits.iter_mut().zip(keys).for_each(|(logit, key)| *logit = key.logit());
-        mass_of_logits(&logits[..keys.len()], row)
+        row.exact_mass(&logits[..keys.len()])
     };
     keys.chunks(CHUNK).map(of_chunk).sum()
-}
-
-fn mass_of_logits(logits: &[f32], row: &Survey<'_>) -> u64 {
-    let mut weights = [0.0; CHUNK];
-    let of_chunk = |chunk| -> u64 {
-        row.loops.weights(chunk, row.scale, &mut weights).iter().copied().map(mass).sum()
-    };
-    logits.chunks(CHUNK).map(of_chunk).sum()
 }

@@ -2,7 +2,7 @@
 
 use super::loops::Loops;
 use crate::RowError;
-use crate::arithmetic::{CHUNK, Scale, chunk_mass};
+use crate::arithmetic::{CHUNK, Scale, chunk_mass, mass};
 
 /// A value for each chunk of the row that was last surveyed.
 #[derive(Debug)]
@@ -64,6 +64,15 @@ impl Table {
 impl<'a> Survey<'a> {
     pub(super) fn chunk_masses(&self) -> impl Iterator<Item = u64> + Clone + use<'a> {
         self.peaks.iter().zip(self.sums).map(|(&peak, &sum)| chunk_mass(peak, sum))
+    }
+
+    /// The sum of these logits' own masses.
+    pub(super) fn exact_mass(&self, logits: &[f32]) -> u64 {
+        let mut weights = [0.0; CHUNK];
+        let of_chunk = |chunk| -> u64 {
+            self.loops.weights(chunk, self.scale, &mut weights).iter().copied().map(mass).sum()
+        };
+        logits.chunks(CHUNK).map(of_chunk).sum()
     }
 
     /// The chunks whose tops pass `test`, each with the id of its first token.

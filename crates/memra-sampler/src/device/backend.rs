@@ -1,15 +1,15 @@
 //! Queues a kernel on a GPU, or its Rust twin on the host.
 //!
-//! Every method is unsafe for one reason: the addresses in its argument must be valid for what the
-//! argument says, and free of races, until the work has run.
+//! Every method that queues is unsafe for one reason: the addresses in its argument must be valid
+//! for what the argument says, and free of races, until the work has run.
 
 use std::sync::Arc;
 
-use memra_core::{Result, Stream};
+use memra_core::{Device, Result, Stream};
 use parking_lot::Mutex;
 
-use super::abi::{Batch, Delivery, Update};
-use super::cuda::Kernels;
+use super::abi::{Batch, Delivery, Results, Scoring, Shape, Update};
+use super::cuda::{Kernels, Limits};
 use super::twin::{self, Twin};
 
 const THREADS: usize = 256;
@@ -21,49 +21,72 @@ pub(super) enum Backend {
 }
 
 impl Backend {
-    /// Queues a batch. Only its last kernel moves requests, so a failure leaves them as they were.
-    pub(super) unsafe fn batch(&self, stream: &Stream, batch: Batch) -> Result<()> {
-        let kernels = match self {
-            Self::Cuda(kernels) => kernels,
-            Self::Host(twin) => {
-                let twin = twin.clone();
-                // SAFETY: the caller vouches for the addresses.
-                return stream.run_on_host(move |_| unsafe { twin.lock().batch(&batch) });
-            }
-        };
-        let batch = Batch { table_size: kernels.table_size as u32, ..batch };
-        let rows = batch.shape().rows();
-        if rows == 0 {
-            // SAFETY: the ledger starts with the last batch's shape.
-            return unsafe { stream.fill(batch.ledger, 0, size_of_val(&batch.shape())) };
-        }
-        let teams = kernels.teams(rows);
-        // SAFETY: the kernels take a `Batch`, and the caller vouches for its addresses.
-        unsafe {
-            if batch.reported != 0 {
-                stream.launch(&kernels.describe, teams, &Batch { distributions: 0, ..batch })?;
-            }
-            if batch.distributions != 0 {
-                stream.launch(&kernels.describe, teams, &Batch { raw: 0, top_n: 0, ..batch })?;
-            }
-            stream.launch(&kernels.draw, teams, &batch)?;
-            if batch.rows_per_request > 1 {
-                let shape = kernels.blocks((batch.requests as usize).div_ceil(32), 32);
-                stream.launch(&kernels.accept, shape, &batch)?;
-            }
-        }
-        Ok(())
+    pub(super) fn new(device: &Device, limits: Limits) -> Result<Self> {
+        Ok(match device.is_cuda() {
+            true => Self::Cuda(Kernels::load(device, limits)?),
+            false => Self::Host(Arc::new(Mutex::new(Twin::new(limits.vocabulary)))),
+        })
     }
 
-    pub(super) unsafe fn deliver(&self, stream: &Stream, delivery: Delivery) -> Result<()> {
-        // SAFETY: the kernel takes a `Delivery`, and the caller vouches for its addresses.
+    /// The device memory that the kernels need for their tables.
+    pub(super) fn spill_bytes(&self) -> usize {
+        if let Self::Cuda(kernels) = self { kernels.spill_bytes() } else { 0 }
+    }
+
+    /// Queues a batch. Only its last kernel moves requests, so a failure leaves them as they were.
+    pub(super) unsafe fn batch(&self, stream: &Stream, batch: Batch) -> Result<()> {
+        let Shape { requests, rows_per_request, .. } = batch.shape;
+        // SAFETY: the kernels take a `Batch`, and the caller vouches for its addresses.
         unsafe {
             match self {
-                Self::Cuda(cuda) => {
-                    stream.launch(&cuda.deliver, cuda.blocks(1, THREADS), &delivery)
+                Self::Host(twin) => {
+                    let twin = twin.clone();
+                    stream.run_on_host(move |_| twin.lock().batch(&batch))
                 }
-                Self::Host(_) => stream.run_on_host(move |_| twin::deliver(&delivery)),
+                Self::Cuda(_) if requests == 0 => record_no_rows(stream, batch.ledger),
+                Self::Cuda(cuda) => {
+                    stream.launch(&cuda.draw, cuda.teams(batch.shape.rows()), &batch)?;
+                    if rows_per_request == 1 {
+                        return Ok(());
+                    }
+                    let shape = cuda.blocks((requests as usize).div_ceil(32), 32);
+                    stream.launch(&cuda.accept, shape, &batch)
+                }
             }
+        }
+    }
+
+    pub(super) unsafe fn score(&self, stream: &Stream, scoring: Scoring) -> Result<()> {
+        let rows = scoring.shape.requests as usize;
+        // SAFETY: the kernel takes a `Scoring`, and the caller vouches for its addresses.
+        unsafe {
+            match self {
+                Self::Host(twin) => {
+                    let twin = twin.clone();
+                    stream.run_on_host(move |_| twin.lock().score(&scoring))
+                }
+                Self::Cuda(_) if rows == 0 => record_no_rows(stream, scoring.ledger),
+                Self::Cuda(cuda) => stream.launch(&cuda.score, cuda.singles(rows), &scoring),
+            }
+        }
+    }
+
+    pub(super) unsafe fn deliver(
+        &self,
+        stream: &Stream,
+        results: Results,
+        delivery: Delivery,
+    ) -> Result<()> {
+        // SAFETY: the kernels take a `Delivery`, and the caller vouches for its addresses.
+        unsafe {
+            let Self::Cuda(cuda) = self else {
+                return stream.run_on_host(move |_| twin::deliver(results, &delivery));
+            };
+            let kernel = match results {
+                Results::Draws => &cuda.deliver_draws,
+                Results::Scores => &cuda.deliver_scores,
+            };
+            stream.launch(kernel, cuda.blocks(1, THREADS), &delivery)
         }
     }
 
@@ -76,4 +99,10 @@ impl Backend {
             }
         }
     }
+}
+
+/// A launch needs a block, so an empty batch clears the shape at the start of its ledger instead.
+unsafe fn record_no_rows(stream: &Stream, ledger: u64) -> Result<()> {
+    // SAFETY: the caller vouches for the ledger.
+    unsafe { stream.fill(ledger, 0, size_of::<Shape>()) }
 }

@@ -1,7 +1,9 @@
 use memra_core::Stream;
 
 use super::Sampler;
+use super::abi::Shape;
 use crate::error::check_range;
+use crate::sequences::MAX_SEQUENCE_TOKENS;
 use crate::{MAX_LOGPROBS, MAX_VOCABULARY, Result};
 
 /// The sizes of a [`Sampler`], which takes all of its device memory when it is built.
@@ -13,6 +15,8 @@ pub struct Builder {
     pub(super) slots: usize,
     pub(super) max_history: usize,
     pub(super) max_biases: usize,
+    pub(super) max_sequence_tokens: usize,
+    pub(super) dry: bool,
     pub(super) max_drafts: usize,
     pub(super) max_logprobs: usize,
     pub(super) launch: Option<(usize, usize)>,
@@ -26,6 +30,8 @@ impl Builder {
             slots: 1,
             max_history: 0,
             max_biases: 1024,
+            max_sequence_tokens: 256,
+            dry: false,
             max_drafts: 0,
             max_logprobs: 20,
             launch: None,
@@ -42,10 +48,11 @@ impl Builder {
         Self { row_len, ..self }
     }
 
-    /// The longest history, prompt included, that a request with penalties can have: up to 2²⁴.
+    /// The longest history, prompt included, that a request can have if it has penalties, DRY or a
+    /// banned sequence of several tokens: up to 2²⁴.
     ///
-    /// The default of 0 rules penalties out. Any other value costs each slot 8 bytes for each token
-    /// of the vocabulary, and 4 for each of the history.
+    /// The default of 0 rules those out. Any other value costs each slot 8 bytes for each token of
+    /// the vocabulary, and 4 for each of the history.
     pub fn max_history(self, tokens: usize) -> Self {
         Self { max_history: tokens, ..self }
     }
@@ -53,6 +60,20 @@ impl Builder {
     /// The most logit biases of one request: 1,024 by default, up to 2²⁴.
     pub fn max_biases(self, biases: usize) -> Self {
         Self { max_biases: biases, ..self }
+    }
+
+    /// The most tokens in one request's stop tokens, banned sequences and DRY breakers together:
+    /// 256 by default, up to 2²⁴. Each costs 8 bytes in each slot, and 8 in each row of the largest
+    /// batch.
+    pub fn max_sequence_tokens(self, tokens: usize) -> Self {
+        Self { max_sequence_tokens: tokens, ..self }
+    }
+
+    /// Allows requests with [DRY](crate::Settings::dry_multiplier), which also needs
+    /// [`max_history`](Self::max_history). It costs each row of the largest batch 8 bytes for each
+    /// token of that history.
+    pub fn dry(self, allowed: bool) -> Self {
+        Self { dry: allowed, ..self }
     }
 
     /// The most draft tokens of one request in a verification: 0 by default, up to 255.
@@ -76,14 +97,13 @@ impl Builder {
 
     /// Builds a sampler that is bound to `stream`, which may be of a GPU or of the host. Blocks.
     pub fn build(self, stream: &Stream) -> Result<Sampler> {
-        check_range("the vocabulary", self.vocabulary, 1, MAX_VOCABULARY)?;
-        check_range("the padded row's length", self.row_len, self.vocabulary, u32::MAX as usize)?;
+        check_row_sizes(self.vocabulary, self.row_len, self.max_logprobs)?;
         check_range("the number of slots", self.slots, 1, 1 << 16)?;
         check_range("max_history", self.max_history, 0, 1 << 24)?;
         check_range("max_biases", self.max_biases, 0, MAX_VOCABULARY)?;
         check_range("max_drafts", self.max_drafts, 0, 255)?;
         check_range("the slots times the rows of each", self.max_rows(), 1, 1 << 20)?;
-        check_range("max_logprobs", self.max_logprobs, 0, MAX_LOGPROBS)?;
+        check_range("max_sequence_tokens", self.max_sequence_tokens, 0, MAX_SEQUENCE_TOKENS)?;
         if let Some((blocks, warps)) = self.launch {
             check_range("the blocks of a row", blocks, 1, 16)?;
             check_range("the warps of a block", warps, 4, 16)?;
@@ -94,4 +114,18 @@ impl Builder {
     pub(super) fn max_rows(&self) -> usize {
         self.slots * (self.max_drafts + 1)
     }
+
+    pub(super) fn largest_batch(&self) -> Shape {
+        Shape::new(self.slots, self.max_drafts + 1, self.max_logprobs)
+    }
+}
+
+pub(super) fn check_row_sizes(
+    vocabulary: usize,
+    row_len: usize,
+    max_logprobs: usize,
+) -> Result<()> {
+    check_range("the vocabulary", vocabulary, 1, MAX_VOCABULARY)?;
+    check_range("the padded row's length", row_len, vocabulary, u32::MAX as usize)?;
+    check_range("max_logprobs", max_logprobs, 0, MAX_LOGPROBS)
 }

@@ -1,32 +1,34 @@
-//! Sampling batches on a device's stream.
+//! Sampling and scoring batches on a device's stream.
 
 mod abi;
 mod backend;
 mod batch;
+mod buffers;
 mod builder;
 mod cuda;
 mod draws;
+mod matrix;
+mod outbox;
 mod requests;
+mod scorer;
 mod scratch;
 mod twin;
 
 use std::fmt;
-use std::sync::Arc;
 
 pub use batch::Batch;
 pub use builder::Builder;
 pub use draws::{Draw, Draws};
-use memra_core::{Event, Stream};
-use memra_pinned::wait::Completions;
-use memra_tensor::View;
-use parking_lot::Mutex;
+use memra_core::{DType, Stream};
+use memra_tensor::{KeepAlive, View};
+pub use scorer::{MAX_SCORED, RowScores, Scorer, ScorerBuilder, Scores, Scoring};
 
-use self::abi::{Delivery, Ledger};
+use self::abi::{Ledger, Results};
 use self::backend::Backend;
-use self::cuda::Kernels;
-use self::draws::Mailboxes;
-use self::scratch::{Buffer, Scratch};
-use self::twin::Twin;
+use self::buffers::Buffer;
+use self::cuda::Limits;
+use self::outbox::Outbox;
+use self::scratch::Scratch;
 use crate::{Error, Result, Ticket};
 
 /// Draws a batch of tokens at a time on one stream, of a GPU or of the host.
@@ -39,12 +41,12 @@ use crate::{Error, Result, Ticket};
 /// sampler waits for its stream.
 pub struct Sampler {
     sizes: Builder,
-    stream: Stream,
     /// Before the kernels: dropping it waits for the stream, so they are idle when unloaded.
     scratch: Scratch,
+    /// The part of a batch's argument that never changes.
+    template: abi::Batch,
     backend: Backend,
-    completions: Completions,
-    mailboxes: Mailboxes,
+    outbox: Outbox,
     /// Room for `arrange` to note the slots that it was given.
     listed: Vec<bool>,
     /// Whether the order on the device has each slot once.
@@ -59,20 +61,19 @@ impl Sampler {
 
     fn new(sizes: Builder, stream: &Stream) -> Result<Self> {
         stream.refuse_capture("build a sampler")?;
-        let device = stream.device();
-        let (spill_bytes, backend) = if device.is_cuda() {
-            let kernels = Kernels::load(device, &sizes)?;
-            (kernels.spill_bytes(), Backend::Cuda(kernels))
-        } else {
-            (0, Backend::Host(Arc::new(Mutex::new(Twin::new(sizes.vocabulary)))))
+        let limits = Limits {
+            vocabulary: sizes.vocabulary,
+            max_rows: sizes.max_rows(),
+            fixed: sizes.launch,
         };
+        let backend = Backend::new(stream.device(), limits)?;
+        let (scratch, template) = buffers::allocate(&sizes, backend.spill_bytes(), stream)?;
         let mut sampler = Self {
             sizes,
-            stream: stream.clone(),
-            scratch: Scratch::new(&sizes, spill_bytes, stream)?,
+            scratch,
+            template,
             backend,
-            completions: Completions::new(device)?,
-            mailboxes: Mailboxes::new(&sizes, device)?,
+            outbox: Outbox::new(stream, Results::Draws, sizes.largest_batch())?,
             listed: vec![false; sizes.slots],
             arranged: false,
         };
@@ -87,10 +88,9 @@ impl Sampler {
     /// `stream` is the one that the logits are ordered on, and must be the sampler's own.
     pub fn sample(&mut self, batch: Batch<'_>, stream: &Stream) -> Result<Ticket<Draws>> {
         let argument = self.resolve(stream, &batch)?;
-        self.stream.refuse_capture("deliver results")?;
+        self.outbox.stream.refuse_capture("deliver results")?;
         let ticket = self.launch(argument).and_then(|()| self.read());
-        let event = ticket.as_ref().ok().map(|ticket| ticket.completions()[0].event());
-        self.fence(&batch, event)?;
+        self.outbox.fence(self.roots(&batch), ticket.as_ref().ok())?;
         ticket
     }
 
@@ -100,38 +100,15 @@ impl Sampler {
     /// outlive the replays.
     pub fn queue(&mut self, batch: Batch<'_>, stream: &Stream) -> Result<()> {
         let argument = self.resolve(stream, &batch)?;
-        if stream.is_capturing()? {
-            return self.launch(argument);
-        }
-        let launched = self.launch(argument);
-        self.fence(&batch, None)?;
-        launched
+        self.outbox.queue(self.roots(&batch), || self.launch(argument))
     }
 
     /// Queues the delivery of the last draw's results to the host, whether that draw was queued
     /// directly or replayed. Poll the ticket, wait for it, or `.await` it.
     pub fn read(&mut self) -> Result<Ticket<Draws>> {
-        self.stream.refuse_capture("deliver results")?;
-        let mailbox = self.mailboxes.take(self.stream.device())?;
-        let abi::Batch { ledger, outcomes, leaders, .. } = self.scratch.template;
-        let delivered = self.completions.written_by(&self.stream, |word| {
-            let delivery = Delivery { ledger, outcomes, leaders, mailbox: mailbox.address(), word };
-            // SAFETY: the mailbox fits the largest batch, and is held until the delivery has run.
-            unsafe { self.backend.deliver(&self.stream, delivery) }.map_err(Error::from)
-        });
-        let delivered = delivered.inspect_err(|_| {
-            if self.stream.synchronize().is_err() {
-                std::mem::forget(mailbox.clone());
-            }
-        })?;
-        Ok(Ticket::new([delivered], |outcome| match outcome {
-            // SAFETY: the delivery has run, and the sampler queues no other while this is held.
-            Ok(()) => Ok(unsafe { Draws::new(mailbox) }),
-            Err(error) => {
-                std::mem::forget(mailbox);
-                Err(error.into())
-            }
-        }))
+        let abi::Batch { ledger, outcomes, leaders, .. } = self.template;
+        // SAFETY: the addresses are the scratch's, and every batch was checked against its sizes.
+        unsafe { self.outbox.deliver(&self.backend, ledger, [outcomes, leaders, 0, 0], Draws) }
     }
 
     /// The last draw's next token for each request, as `u32`, for later work on the sampler's
@@ -140,36 +117,40 @@ impl Sampler {
     /// A row that failed has token 0, so that a lookup by it stays in bounds. Only
     /// [`read`](Self::read) tells that it failed.
     pub fn tokens(&self) -> View<'_> {
-        self.scratch.words(Buffer::Tokens)
+        self.words(Buffer::Tokens)
     }
 
     /// Like [`tokens`](Self::tokens), with the number of drafts that each request accepted.
     pub fn accepted(&self) -> View<'_> {
-        self.scratch.words(Buffer::Accepted)
+        self.words(Buffer::Accepted)
+    }
+
+    /// Like [`tokens`](Self::tokens), with [`max_drafts`](Builder::max_drafts) entries for each
+    /// request. The first [`accepted`](Self::accepted) of them are the places among its drafts of
+    /// those that it accepted, so that an engine can compact a tree's state on the device.
+    pub fn paths(&self) -> View<'_> {
+        self.words(Buffer::Paths)
     }
 
     /// How many rows have been drawn, replays included. Blocks until the stream is idle.
     pub fn rows_drawn(&self) -> Result<u64> {
-        self.stream.refuse_capture("count draws")?;
-        let words = self.scratch.words(Buffer::Ledger).download::<u32>(&self.stream)?;
+        self.outbox.stream.refuse_capture("count draws")?;
+        let words = self.words(Buffer::Ledger).download::<u32>(&self.outbox.stream)?;
         Ok(bytemuck::pod_read_unaligned::<Ledger>(bytemuck::cast_slice(&words)).draws)
     }
 
     /// Checks the guard words around each of the sampler's device buffers. Blocks until the stream
     /// is idle.
     pub fn check_guards(&self) -> Result<()> {
-        self.stream.refuse_capture("check the guards")?;
         self.scratch.check_guards()
     }
 
     fn resolve(&self, stream: &Stream, batch: &Batch<'_>) -> Result<abi::Batch> {
-        if stream.id() != self.stream.id() {
-            return Err(Error::WrongStream { expected: self.stream.id(), actual: stream.id() });
-        }
+        self.outbox.check_stream(stream)?;
         if !self.arranged {
             return Err(Error::Unarranged);
         }
-        let mut argument = self.scratch.template;
+        let mut argument = self.template;
         batch.resolve(&self.sizes, stream.device(), &mut argument)?;
         Ok(argument)
     }
@@ -177,26 +158,23 @@ impl Sampler {
     fn launch(&self, argument: abi::Batch) -> Result<()> {
         // SAFETY: the batch was checked. Its memory is fenced before the caller gets it back, or
         // is vouched for by whoever replays the capture.
-        Ok(unsafe { self.backend.batch(&self.stream, argument) }?)
+        Ok(unsafe { self.backend.batch(&self.outbox.stream, argument) }?)
     }
 
-    /// Keeps the batch's memory from the host until what is queued has run.
-    fn fence(&self, batch: &Batch<'_>, event: Option<&Event>) -> Result<()> {
-        let roots = batch.roots().chain([self.scratch.root.keep_alive()]);
-        match event.cloned().map_or_else(|| self.stream.record(), Ok) {
-            Ok(event) => roots.for_each(|root| root.fence(&event)),
-            Err(_) => {
-                self.stream.synchronize().inspect_err(|_| roots.for_each(std::mem::forget))?
-            }
-        }
-        Ok(())
+    /// The memory that a batch's kernels use.
+    fn roots(&self, batch: &Batch<'_>) -> impl Iterator<Item = KeepAlive> {
+        batch.roots().chain([self.scratch.root.keep_alive()])
+    }
+
+    fn words(&self, buffer: Buffer) -> View<'_> {
+        self.scratch.buffer(buffer as usize, DType::U32)
     }
 }
 
 impl fmt::Debug for Sampler {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Sampler")
-            .field("stream", &self.stream)
+            .field("stream", &self.outbox.stream)
             .field("sizes", &self.sizes)
             .finish_non_exhaustive()
     }

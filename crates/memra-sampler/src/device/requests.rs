@@ -4,8 +4,9 @@ use bytemuck::Zeroable;
 
 use super::Sampler;
 use super::abi::{Change, PAYLOAD, Slot, Update};
+use crate::edit::Bias;
 use crate::error::check_range;
-use crate::settings::Rules;
+use crate::rules::{Rules, feature};
 use crate::{Error, Request, Result, Settings};
 
 /// These calls queue their change on the sampler's stream and do not wait. A change takes effect
@@ -13,32 +14,44 @@ use crate::{Error, Request, Result, Settings};
 /// slot as it was, except where [`load`](Self::load) says otherwise.
 impl Sampler {
     /// Replaces a slot's request with a copy of this one. The cost follows the two requests'
-    /// histories and biases, not the vocabulary.
+    /// histories, biases and sequences, not the vocabulary.
     ///
     /// If the device fails part of the way, the slot is left empty and can be loaded again.
     pub fn load(&mut self, slot: usize, request: &Request) -> Result<()> {
         let mut update = self.update_of(slot)?;
         let (rules, history) = (self.fit(request.rules)?, request.history());
-        request.check_bias(self.sizes.vocabulary)?;
-        check_range("the number of biases", request.biases.len(), 0, self.sizes.max_biases)?;
-        let most = if rules.is_penalised() { self.sizes.max_history } else { u32::MAX as usize };
+        let sequences = request.sequences.view();
+        request.check_tokens(self.sizes.vocabulary)?;
+        self.check_bias(&request.biases)?;
+        let (tokens, most) = (sequences.tokens(), self.sizes.max_sequence_tokens);
+        check_range("the number of tokens in stops, bans and breakers", tokens, 0, most)?;
+        let looks_back = sequences.kinds.looks_back();
+        if looks_back && self.sizes.max_history == 0 {
+            return Err(Error::NoHistory);
+        }
+        let stored = looks_back || rules.uses(feature::PENALTIES | feature::DRY);
+        let most = if stored { self.sizes.max_history } else { u32::MAX as usize };
         check_range("the history's length", history.len(), 0, most)?;
 
-        let at_once = history.is_empty() && request.biases.is_empty();
+        let at_once = history.is_empty() && request.biases.is_empty() && tokens == 0;
         update.slot = Slot {
             rules,
             position: request.position().wrapping_sub(history.len() as u64),
             prompt_length: request.prompt_len as u32,
             loaded: at_once.into(),
+            kinds: sequences.kinds,
             ..Slot::zeroed()
         };
         self.send(Change::Reset, update, &[])?;
         if at_once {
             return Ok(());
         }
-        for biases in request.biases.chunks(PAYLOAD / 2) {
-            let update = Update { count: biases.len() as u32, ..update };
-            self.send(Change::Bias, update, bytemuck::cast_slice(biases))?;
+        if !request.biases.is_empty() {
+            self.send_bias(update, &request.biases)?;
+        }
+        for (offset, words) in (0..).step_by(PAYLOAD).zip(sequences.words.chunks(PAYLOAD)) {
+            let update = Update { offset, count: words.len() as u32, ..update };
+            self.send(Change::Sequences, update, words)?;
         }
         self.push(slot, history)?;
         self.send(Change::Open, update, &[])
@@ -47,8 +60,20 @@ impl Sampler {
     /// Changes a slot's settings, as [`Request::configure`] does.
     pub fn configure(&mut self, slot: usize, settings: Settings) -> Result<()> {
         let mut update = self.update_of(slot)?;
-        update.slot.rules = self.fit(settings.compile()?)?;
+        update.slot.rules = self.fit(Rules::new(&settings)?)?;
         self.send(Change::Configure, update, &[])
+    }
+
+    /// Replaces a slot's logit bias, as [`Request::set_bias`] does. Its history and position stay,
+    /// and the cost follows only the two biases.
+    pub fn set_bias(
+        &mut self,
+        slot: usize,
+        bias: impl IntoIterator<Item = (u32, f32)>,
+    ) -> Result<()> {
+        let (update, biases) = (self.update_of(slot)?, Bias::sorted(bias)?);
+        self.check_bias(&biases)?;
+        self.send_bias(update, &biases)
     }
 
     /// Appends tokens that were not drawn here, as [`Request::push`] does.
@@ -98,16 +123,36 @@ impl Sampler {
     }
 
     fn fit(&self, rules: Rules) -> Result<Rules> {
-        if rules.is_penalised() && self.sizes.max_history == 0 {
+        if rules.uses(feature::DRY) && !self.sizes.dry {
+            return Err(Error::NoDry);
+        }
+        if rules.uses(feature::PENALTIES | feature::DRY) && self.sizes.max_history == 0 {
             return Err(Error::NoHistory);
         }
+        rules.report().map_or(Ok(()), |report| report.check(self.sizes.max_logprobs))?;
         Ok(rules.for_vocabulary(self.sizes.vocabulary))
+    }
+
+    fn check_bias(&self, biases: &[Bias]) -> Result<()> {
+        Bias::check_tokens(biases, self.sizes.vocabulary)?;
+        check_range("the number of biases", biases.len(), 0, self.sizes.max_biases)
+    }
+
+    /// Only the last piece changes the slot.
+    fn send_bias(&self, update: Update, biases: &[Bias]) -> Result<()> {
+        for offset in (0..biases.len().max(1)).step_by(PAYLOAD / 2) {
+            let end = biases.len().min(offset + PAYLOAD / 2);
+            let change = if end == biases.len() { Change::SetBias } else { Change::StageBias };
+            let update = Update { offset: offset as u32, count: (end - offset) as u32, ..update };
+            self.send(change, update, bytemuck::cast_slice(&biases[offset..end]))?;
+        }
+        Ok(())
     }
 
     fn update_of(&self, slot: usize) -> Result<Update> {
         check_range("the slot", slot, 0, self.sizes.slots - 1)?;
-        self.stream.refuse_capture("change a request")?;
-        Ok(Update { all: self.scratch.template.all, index: slot as u32, ..Update::zeroed() })
+        self.outbox.stream.refuse_capture("change a request")?;
+        Ok(Update { all: self.template.all, index: slot as u32, ..Update::zeroed() })
     }
 
     fn send(&self, change: Change, mut update: Update, payload: &[u32]) -> Result<()> {
@@ -115,6 +160,6 @@ impl Sampler {
         update.payload[..payload.len()].copy_from_slice(payload);
         // SAFETY: the addresses are the scratch's, which only this stream writes and which is not
         // freed before that stream is idle. The callers checked every index and count.
-        Ok(unsafe { self.backend.update(&self.stream, update) }?)
+        Ok(unsafe { self.backend.update(&self.outbox.stream, update) }?)
     }
 }

@@ -1,32 +1,13 @@
-//! The sampler's one device allocation, cut into buffers with guard words between them.
+//! One device allocation, cut into buffers with guard words between them.
 
-use bytemuck::Zeroable;
 use memra_core::{DType, Stream};
 use memra_tensor::{Root, View};
 
-use super::Builder;
-use super::abi::{self, Ledger, Outcome, Slot, Slots};
 use crate::{Error, Result};
 
 const GUARD_BYTE: u8 = 0xA5;
 /// The least size of a guard, and the alignment of every buffer.
 const GUARD: usize = 256;
-
-#[derive(Clone, Copy, Debug)]
-pub(super) enum Buffer {
-    Tokens,
-    Accepted,
-    Outcomes,
-    Leaders,
-    Ledger,
-    Slots,
-    Order,
-    Histories,
-    Counts,
-    Marks,
-    Biases,
-    Spill,
-}
 
 #[derive(Clone, Copy, Debug)]
 struct Extent {
@@ -39,61 +20,24 @@ struct Extent {
 pub(super) struct Scratch {
     pub(super) root: Root,
     stream: Stream,
-    /// In the order of [`Buffer`].
-    extents: [Extent; 12],
-    /// The part of a batch's argument that never changes.
-    pub(super) template: abi::Batch,
+    extents: Vec<Extent>,
 }
 
 impl Scratch {
-    pub(super) fn new(sizes: &Builder, spill_bytes: usize, stream: &Stream) -> Result<Self> {
-        let &Builder { slots, vocabulary, max_history, max_biases, .. } = sizes;
+    /// Zeroed buffers of these names and sizes in bytes, and their addresses.
+    pub(super) fn new<const N: usize>(
+        stream: &Stream,
+        buffers: [(&'static str, usize); N],
+    ) -> Result<(Self, [u64; N])> {
         let mut end = 0;
-        let extents = [
-            ("tokens", 4 * slots),
-            ("accepted lengths", 4 * slots),
-            ("outcomes", size_of::<Outcome>() * sizes.max_rows()),
-            ("log-probabilities", 8 * sizes.max_logprobs * sizes.max_rows()),
-            ("draw count", size_of::<Ledger>()),
-            ("slots", size_of::<Slot>() * slots),
-            ("order", 4 * slots),
-            ("histories", 4 * max_history * slots),
-            ("penalty counts", if max_history > 0 { 8 * vocabulary * slots } else { 0 }),
-            ("marks", 4 * vocabulary.div_ceil(32) * slots),
-            ("biases", 8 * max_biases * slots),
-            ("chunk tables", spill_bytes),
-        ]
-        .map(|(name, len)| {
+        let extents = buffers.map(|(name, len)| {
             let start = (end + GUARD).next_multiple_of(GUARD);
             end = start + len;
             Extent { name, start, len }
         });
         let root = Root::alloc(stream.device(), end + GUARD)?;
         let base = root.view(DType::U8, &[end + GUARD])?.address();
-        let at = |buffer: Buffer| base + extents[buffer as usize].start as u64;
-        let all = Slots {
-            slots: at(Buffer::Slots),
-            order: at(Buffer::Order),
-            histories: at(Buffer::Histories),
-            counts: at(Buffer::Counts),
-            marks: at(Buffer::Marks),
-            biases: at(Buffer::Biases),
-            vocabulary: vocabulary as u32,
-            max_history: max_history as u32,
-            max_biases: max_biases as u32,
-            padding: 0,
-        };
-        let template = abi::Batch {
-            all,
-            tokens: at(Buffer::Tokens),
-            accepted: at(Buffer::Accepted),
-            outcomes: at(Buffer::Outcomes),
-            leaders: at(Buffer::Leaders),
-            ledger: at(Buffer::Ledger),
-            spill: if spill_bytes > 0 { at(Buffer::Spill) } else { 0 },
-            ..Zeroable::zeroed()
-        };
-        let scratch = Self { root, stream: stream.clone(), extents, template };
+        let scratch = Self { root, stream: stream.clone(), extents: extents.to_vec() };
         // SAFETY: the ranges are the root's, and dropping the scratch waits for the stream.
         unsafe {
             stream.fill(base, GUARD_BYTE, end + GUARD)?;
@@ -101,15 +45,16 @@ impl Scratch {
                 stream.fill(base + extent.start as u64, 0, extent.len)?;
             }
         }
-        Ok(scratch)
+        Ok((scratch, extents.map(|extent| base + extent.start as u64)))
     }
 
-    pub(super) fn words(&self, buffer: Buffer) -> View<'_> {
-        let Extent { start, len, .. } = self.extents[buffer as usize];
-        self.view(start, len, DType::U32).expect("a buffer lies inside the root, aligned")
+    pub(super) fn buffer(&self, index: usize, dtype: DType) -> View<'_> {
+        let Extent { start, len, .. } = self.extents[index];
+        self.view(start, len, dtype).expect("a buffer lies inside the root, aligned")
     }
 
     pub(super) fn check_guards(&self) -> Result<()> {
+        self.stream.refuse_capture("check the guards")?;
         let check = |start, end: usize, side, buffer| -> Result<()> {
             let guard = self.view(start, end - start, DType::U8)?.download::<u8>(&self.stream)?;
             let intact = guard.iter().all(|&byte| byte == GUARD_BYTE);

@@ -4,8 +4,8 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::thread;
 
 use fastrand::Rng;
-use memra_core::Device;
 use memra_core::testing::{Rig, on_every_backend};
+use memra_core::{DType, Device};
 use memra_sampler::{CpuSampler, MAX_VOCABULARY, Report, Request, RowError, Settings};
 
 use crate::fixture::{Bits, Rows, Stand, bits, cpu_samplers, request, row_error};
@@ -22,6 +22,7 @@ struct Round {
 #[derive(PartialEq)]
 struct Transcript {
     distributions: Vec<f32>,
+    kept: Vec<u32>,
     /// Step by step, then row by row.
     draws: Vec<Result<(u32, Option<Bits>), RowError>>,
 }
@@ -35,7 +36,14 @@ impl Round {
     fn new(seed: u64, vocabulary: usize, count: usize, steps: usize) -> Self {
         let rng = &mut Rng::with_seed(seed);
         let rows = random::rows(rng, vocabulary, count);
-        let requests = (0..count).map(|_| random::any_request(rng, vocabulary)).collect();
+        let reports = [Report::Raw(3), Report::Raw(0), Report::Processed(64)].map(Some);
+        let mut any_request = |at: usize| {
+            let mut request = random::any_request(rng, vocabulary);
+            let report = reports.get(at % 11).copied().flatten();
+            request.configure(request.settings().logprobs(report)).unwrap();
+            request
+        };
+        let requests = (0..count).map(&mut any_request).collect();
         let shape = (rng.u8(..4) > 0).then(|| (1 << rng.u8(..5), rng.usize(4..=16)));
         Self { rows, requests, steps, shape }
     }
@@ -46,18 +54,22 @@ impl Round {
         for (at, into) in distributions.chunks_mut(self.rows.vocabulary).enumerate() {
             let _ = row_error(sampler.distribution(self.rows.row(at), &requests[at], into));
         }
+        let mut kept = vec![0; requests.len() * self.rows.vocabulary.div_ceil(32)];
+        for (at, into) in kept.chunks_mut(self.rows.vocabulary.div_ceil(32)).enumerate() {
+            let _ = row_error(sampler.kept(self.rows.row(at), &requests[at], into));
+        }
         let mut draws = Vec::new();
         for step in 0..self.steps {
             for (at, request) in requests.iter_mut().enumerate() {
                 let row = self.rows.row(at);
-                draws.push(row_error(match report(step) {
+                draws.push(row_error(match request.settings().get_logprobs().or(report(step)) {
                     None => sampler.sample(row, request).map(|token| (token, None)),
                     Some(report) => (sampler.sample_with_logprobs(row, request, report))
                         .map(|(token, logprobs)| (token, Some(bits(logprobs)))),
                 }));
             }
         }
-        Transcript { distributions, draws }
+        Transcript { distributions, kept, draws }
     }
 
     fn on_device(&self, device: &Device) -> Transcript {
@@ -65,7 +77,11 @@ impl Round {
         let builder =
             self.shape.map_or(builder, |(blocks, warps)| builder.launch_shape(blocks, warps));
         let mut stand = Stand::built(builder, device, &self.rows, &self.requests);
-        let mut transcript = Transcript { distributions: stand.distributions(), draws: Vec::new() };
+        let mut transcript = Transcript {
+            distributions: stand.distributions(),
+            kept: stand.kept(),
+            draws: Vec::new(),
+        };
         for step in 0..self.steps {
             let draws =
                 stand.draw(|batch| report(step).into_iter().fold(batch, |b, r| b.logprobs(r)));
@@ -96,6 +112,9 @@ impl Round {
             for (at, (actual, expected)) in actual.draws.iter().zip(&expected.draws).enumerate() {
                 assert_eq!(actual, expected, "step {}, {}", at / count, context(at % count));
             }
+            for (at, (actual, expected)) in actual.kept.iter().zip(&expected.kept).enumerate() {
+                assert_eq!(actual, expected, "kept, {}", context(at / vocabulary.div_ceil(32)));
+            }
             for (at, (actual, expected)) in
                 actual.distributions.iter().zip(&expected.distributions).enumerate()
             {
@@ -124,7 +143,7 @@ on_every_backend! {
         let mut rng = Rng::with_seed(3);
         let (spread, equal) = ((0..3000).map(|_| 5.0 * rng.f32()).collect(), vec![0.0; 3000]);
         let base = Settings::new().frequency_penalty(0.2);
-        let cases: [(&Vec<f32>, _); 7] = [
+        let cases: [(&Vec<f32>, _); 10] = [
             (&spread, Settings::new()),
             (&spread, base.temperature(0.0)),
             (&spread, base.top_p(0.4)),
@@ -132,11 +151,31 @@ on_every_backend! {
             (&spread, Settings::new().top_k(40).top_p(0.9)),
             (&spread, base.top_k(900).min_p(0.5)),
             (&equal, base.top_k(40)),
+            (&spread, base.top_n_sigma(2.0).typical_p(0.8).top_p(0.9)),
+            (&spread, base.top_k(40).xtc_probability(1.0).xtc_threshold(0.025)),
+            (&spread, base.top_p(0.9).dry_multiplier(1.0).logprobs(Some(Report::Raw(5)))),
         ];
         for shape in [Some((1, 5)), Some((4, 4))] {
-            let requests = cases.map(|(_, settings)| request(settings)).to_vec();
+            let requests = cases.map(|(_, settings)| request(settings).with_history(&[7; 9], 0)).to_vec();
             let rows = Rows::new(&cases.map(|(row, _)| row));
             Round { rows, requests, steps: 2, shape }.check(&[rig.device().clone()]);
+        }
+    }
+
+    // A warp with many chunks has the next one's marks and counts in flight while it edits one.
+    fn long_penalised_rows_agree_with_the_reference(rig) {
+        let rng = &mut Rng::with_seed(4);
+        for (dtype, shape) in [(DType::F32, (1, 4)), (DType::BF16, (2, 4)), (DType::F16, (1, 5))] {
+            let rows: Vec<_> = (0..6).map(|_| random::logits(rng, 35_000)).collect();
+            let mut penalised = |_| {
+                let settings = random::settings(rng, 35_000).penalty_window(usize::MAX);
+                let history = random::tokens(rng, 35_000, 2000);
+                request(settings.repetition_penalty(0.8).presence_penalty(0.5))
+                    .with_history(&history, 500)
+            };
+            let requests = (0..6).map(&mut penalised).collect();
+            Round { rows: Rows::stored_as(&rows, dtype, 0), requests, steps: 4, shape: Some(shape) }
+                .check(&[rig.device().clone()]);
         }
     }
 

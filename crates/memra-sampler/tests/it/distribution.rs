@@ -63,7 +63,7 @@ fn rows(vocabulary: usize) -> [Vec<f32>; 2] {
 }
 
 /// Pearson's test, with rare tokens pooled, at about one false alarm in a million.
-fn assert_follows(counts: &[u32], expected: &[(usize, f64)], context: &str) {
+pub(crate) fn assert_follows(counts: &[u32], expected: &[(usize, f64)], context: &str) {
     let draws = f64::from(counts.iter().sum::<u32>());
     let kept: u32 = expected.iter().map(|&(id, _)| counts[id]).sum();
     assert_eq!(f64::from(kept), draws, "a token that was not kept was drawn: {context}");

@@ -87,7 +87,8 @@ impl Rows {
     /// A builder with room for these rows and for any of the tests' requests.
     pub(crate) fn builder(&self) -> Builder {
         let builder = Sampler::builder(self.vocabulary).padded_to(self.stride);
-        builder.slots(self.count).max_history(2048).max_logprobs(64)
+        let builder = builder.slots(self.count).max_history(2048).max_logprobs(64);
+        builder.dry(true).max_sequence_tokens(2048)
     }
 
     pub(crate) fn upload(&self, stream: &Stream) -> Resident {
@@ -117,8 +118,12 @@ impl Resident {
 
     pub(crate) fn batch(&self) -> Batch<'_> {
         let batch = Batch::new(self.logits());
-        let Some((masks, words)) = &self.masks else { return batch };
-        batch.masks(masks.view(DType::U32, &[self.shape[0], *words]).unwrap())
+        self.masks().into_iter().fold(batch, Batch::masks)
+    }
+
+    pub(crate) fn masks(&self) -> Option<View<'_>> {
+        let (masks, words) = self.masks.as_ref()?;
+        Some(masks.view(DType::U32, &[self.shape[0], *words]).unwrap())
     }
 }
 
@@ -169,6 +174,15 @@ impl Stand {
         self.sampler.queue(self.resident.batch().peek().distributions(into), &self.stream).unwrap();
         output.view(DType::F32, &self.shape).unwrap().download(&self.stream).unwrap()
     }
+
+    /// The rows' kept sets end to end. The requests stay where they are.
+    pub(crate) fn kept(&mut self) -> Vec<u32> {
+        let shape = [self.shape[0], self.shape[1].div_ceil(32)];
+        let mut output = upload(&vec![0xDEAD_BEEFu32; shape[0] * shape[1]], &self.stream);
+        let into = output.view_mut(DType::U32, &shape).unwrap();
+        self.sampler.queue(self.resident.batch().peek().kept(into), &self.stream).unwrap();
+        output.view(DType::U32, &shape).unwrap().download(&self.stream).unwrap()
+    }
 }
 
 /// The distribution of one row on the reference path.
@@ -195,4 +209,10 @@ pub(crate) fn everywhere(
         assert!(own == probabilities, "{sampler:?}");
     }
     token.map(|token| (token, probabilities))
+}
+
+/// The tokens that can be drawn from one row, on `device` and on every CPU path.
+pub(crate) fn drawable(device: &Device, logits: &[f32], request: &Request) -> Vec<usize> {
+    let (_, probabilities) = everywhere(device, &Rows::new(&[logits]), request).unwrap();
+    (0..logits.len()).filter(|&id| probabilities[id] > 0.0).collect()
 }

@@ -7,7 +7,7 @@ use crate::fixture::{Rows, Stand, cpu_samplers, request};
 
 const VOCABULARY: usize = 5000;
 
-fn cases() -> [(Settings, [u32; 6]); 8] {
+fn cases() -> [(Settings, [u32; 6]); 12] {
     let base = Settings::new().seed(42).temperature(0.8);
     let penalties = base.repetition_penalty(1.3).frequency_penalty(0.4).presence_penalty(0.2);
     [
@@ -19,6 +19,16 @@ fn cases() -> [(Settings, [u32; 6]); 8] {
         (base.top_k(1000), [4692, 270, 3812, 2935, 3105, 4862]),
         (base.min_p(0.5), [3778, 309, 4367, 2550, 1893, 3571]),
         (penalties.top_k(3), [2584, 3571, 1974, 377, 987, 3948]),
+        (base.top_n_sigma(0.5), [3752, 1558, 563, 152, 521, 4087]),
+        (base.typical_p(0.3), [4362, 2422, 3566, 2634, 673, 4485]),
+        (
+            base.top_k(8).xtc_probability(0.5).xtc_threshold(0.125),
+            [3948, 3948, 3571, 1364, 3571, 3948],
+        ),
+        (
+            base.top_k(2).dry_multiplier(0.8).dry_allowed_length(1),
+            [1974, 1974, 987, 1974, 2584, 1974],
+        ),
     ]
 }
 
@@ -43,7 +53,7 @@ fn every_cpu_path_draws_the_golden_tokens() {
 on_every_backend! {
     fn a_device_draws_the_golden_tokens(rig) {
         let requests = cases().map(|(settings, _)| request(settings));
-        let mut stand = Stand::new(rig.device(), &Rows::new(&[&logits(); 8]), &requests);
+        let mut stand = Stand::new(rig.device(), &Rows::new(&[&logits(); 12]), &requests);
         for step in 0..6 {
             assert_eq!(stand.step(), cases().map(|(_, golden)| Ok(golden[step])));
         }

@@ -2,14 +2,21 @@
 
 mod agreement;
 mod allocation;
+mod bans;
 mod distribution;
+mod dry;
+mod filters;
 mod fixture;
 mod golden;
 mod grammar;
 mod graph;
 mod random;
 mod refusals;
+mod reports;
 mod rules;
+mod scoring;
+mod settings;
+mod speculation;
 mod state;
 mod vectors;
 mod verification;
@@ -24,6 +31,9 @@ const _: () = {
     shared::<Request>();
     shared::<Batch<'_>>();
     shared::<Draws>();
+    shared::<Scorer>();
+    shared::<Scoring<'_>>();
+    shared::<Scores>();
     shared::<Error>();
     sent::<Ticket<Draws>>();
 };

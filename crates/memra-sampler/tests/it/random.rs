@@ -6,7 +6,7 @@ use memra_sampler::{Request, Settings};
 
 use crate::fixture::{INF, Rows, request};
 
-fn one_of<T: Copy>(rng: &mut Rng, choices: &[T]) -> T {
+pub(crate) fn one_of<T: Copy>(rng: &mut Rng, choices: &[T]) -> T {
     choices[rng.usize(..choices.len())]
 }
 
@@ -61,7 +61,37 @@ pub(crate) fn settings(rng: &mut Rng, vocabulary: usize) -> Settings {
             .frequency_penalty(one_of(rng, &[0.0, 0.3, -0.1]))
             .presence_penalty(one_of(rng, &[0.0, 0.6]));
     }
-    settings.penalty_window(one_of(rng, &[usize::MAX, usize::MAX, 0, 1, 3, 16, 600]))
+    let windows = [usize::MAX, usize::MAX, 0, 1, 3, 16, 600];
+    if rng.u8(..4) == 0 {
+        settings = settings
+            .dry_multiplier(one_of(rng, &[0.8, 3.0, 1e30]))
+            .dry_base(one_of(rng, &[1.75, 1.0, 1.01, 1e20]))
+            .dry_allowed_length(rng.usize(..4))
+            .dry_window(one_of(rng, &windows));
+    }
+    if rng.u8(..3) == 0 {
+        settings = shaped(rng, settings);
+    }
+    settings.penalty_window(one_of(rng, &windows)).min_tokens(one_of(rng, &[0, 2, 30]))
+}
+
+/// With some of top-n-sigma, typical and XTC.
+fn shaped(rng: &mut Rng, settings: Settings) -> Settings {
+    settings
+        .top_n_sigma(one_of(rng, &[0.0, 0.0, 0.0, 0.3, 2.0, 50.0]))
+        .typical_p(one_of(rng, &[1.0, 1.0, 1.0, 0.0, 0.2, 0.95]))
+        .xtc_probability(one_of(rng, &[0.0, 0.5, 1.0]))
+        .xtc_threshold(one_of(rng, &[0.1, 0.01, 1e-4, 0.0, 0.5]))
+}
+
+/// Short ones that a history of `tokens` often ends with the start of.
+fn sequences(rng: &mut Rng, vocabulary: usize, shortest: usize) -> Vec<Vec<u32>> {
+    let count = one_of(rng, &[0, 0, 0, 2, 9, 170]);
+    let mut sequence = |_| {
+        let ids = one_of(rng, &[8, 8, vocabulary]).min(vocabulary) as u32;
+        (0..rng.usize(shortest..4)).map(|_| rng.u32(..ids)).collect()
+    };
+    (0..count).map(&mut sequence).collect()
 }
 
 /// Mostly a few ids again and again, and some outside the vocabulary.
@@ -76,8 +106,16 @@ pub(crate) fn tokens(rng: &mut Rng, vocabulary: usize, count: usize) -> Vec<u32>
 
 pub(crate) fn any_request(rng: &mut Rng, vocabulary: usize) -> Request {
     let (length, biases) = (one_of(rng, &[0, 0, 5, 40, 700]), one_of(rng, &[0, 0, 0, 0, 3, 300]));
-    let history = tokens(rng, vocabulary, length);
+    let period = one_of(rng, &[length, length, 1, 3, 150]);
+    let history: Vec<_> =
+        tokens(rng, vocabulary, period).into_iter().cycle().take(length).collect();
     let request = request(settings(rng, vocabulary)).with_history(&history, rng.usize(..=length));
+    let stops: Vec<_> =
+        (0..one_of(rng, &[0, 0, 3])).map(|_| rng.u32(..vocabulary as u32)).collect();
+    let request = (request.with_stop_tokens(stops))
+        .and_then(|request| request.with_banned_sequences(sequences(rng, vocabulary, 2)))
+        .and_then(|request| request.with_dry_breakers(sequences(rng, vocabulary, 1)))
+        .unwrap();
     let position = one_of(rng, &[0, 77, u64::MAX - 1]);
     let bias = |_| (rng.u32(..vocabulary as u32), one_of(rng, &[-INF, 4.0, -2.5, 0.25]));
     request.at(position).with_bias((0..biases).map(bias)).unwrap()

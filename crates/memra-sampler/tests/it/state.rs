@@ -18,7 +18,7 @@ fn ramp(vocabulary: usize) -> Rows {
 
 on_every_backend! {
     // The reference counts the whole window afresh for every row.
-    fn counts_stay_right_through_pushes_rollbacks_and_changes_of_window(rig) {
+    fn counts_stay_right_through_pushes_rollbacks_and_changes_of_window_and_bias(rig) {
         let (rng, rows) = (&mut Rng::with_seed(8), ramp(600));
         let mut model = request(PENALTIES);
         let mut stand = Stand::built(
@@ -30,7 +30,7 @@ on_every_backend! {
         let (mut cpu, mut on_cpu) = (CpuSampler::new(600).unwrap(), vec![0.0; 600]);
         for _ in 0..300 {
             let size = [0, 1, 2, 9, 1100][rng.usize(..5)];
-            match rng.u8(..9) {
+            match rng.u8(..10) {
                 0 | 1 => {
                     let tokens = random::tokens(rng, 600, size);
                     model.push(&tokens);
@@ -48,6 +48,11 @@ on_every_backend! {
                 6 => {
                     model = random::any_request(rng, 600);
                     stand.sampler.load(0, &model).unwrap();
+                }
+                7 => {
+                    let bias: Vec<_> = (0..size).map(|_| (rng.u32(..600), rng.f32())).collect();
+                    model.set_bias(bias.clone()).unwrap();
+                    stand.sampler.set_bias(0, bias).unwrap();
                 }
                 _ => {}
             }
@@ -158,6 +163,22 @@ fn a_failed_upload_leaves_the_old_request_or_none_and_can_be_tried_again() {
         stand.sampler.load(0, &new).unwrap();
         assert_eq!(stand.distributions(), new_row);
     }
+}
+
+#[test]
+fn a_failed_change_of_bias_leaves_the_old_one() {
+    let (rows, mut model) = (ramp(600), request(PENALTIES).with_bias([(4, 2.0)]).unwrap());
+    let bias = || (0..600).map(|id| (id, id as f32 / 100.0));
+    let rig = Rig::simulated(0);
+    let mut stand = Stand::new(rig.device(), &rows, &[model.clone()]);
+    for skip in 0..3 {
+        rig.simulator().unwrap().fail_call(skip);
+        stand.sampler.set_bias(0, bias()).unwrap_err();
+        assert_eq!(stand.distributions(), reference_distribution(&rows, 0, &model));
+    }
+    stand.sampler.set_bias(0, bias()).unwrap();
+    model.set_bias(bias()).unwrap();
+    assert_eq!(stand.distributions(), reference_distribution(&rows, 0, &model));
 }
 
 #[test]

@@ -16,13 +16,16 @@ use crate::fixture::{Rows, everywhere};
 
 const OWN: &str = r#"{"logits": [3, "nan", 3, 7], "vocab": 3, "allowed": [0, 2], "expect": {"ids": [0, 2], "probs": [0.5, 0.5]}}
 {"logits": [1, 0, 5], "logit_bias": {"1": 0.5, "2": "-inf"}, "history": [1, -1, 0], "last_n": 2, "frequency_penalty": 0.5, "expect": {"ids": [0, 1], "probs": [0.5, 0.5]}}
+{"logits": [0, 0, 0, -100], "top_n_sigma": 2, "xtc_probability": 1, "xtc_threshold": 0.4, "typical_p": 0.1, "expect": {"ids": [0, 1, 2], "probs": [0.333333, 0.333333, 0.333333]}}
+{"logits": [0, 0, 2], "history": [0, 1, 2, 0, 1], "dry_multiplier": 1, "dry_base": 2, "dry_allowed_length": 1, "dry_last_n": 5, "dry_breakers": [[9]], "min_tokens": 6, "stop_tokens": [0], "expect": {"ids": [1, 2], "probs": [0.5, 0.5]}}
+{"logits": [0, 0], "history": [0], "banned_sequences": [[0, 0]], "expect": {"ids": [1], "probs": [1]}}
 {"logits": [1, 2], "vocab": 3, "expect": {"error": true}}
 {"logits": [1, 2], "allowed": [], "expect": {"error": true}}"#;
 
 /// Our own cases, and those of `../shared/vectors` if it is beside the checkout.
 fn lines() -> Vec<String> {
     let shared = Path::new(env!("CARGO_MANIFEST_DIR")).join("../../../shared/vectors");
-    let files = ["sampler-edges.jsonl", "sampler-transformers.jsonl"];
+    let files = ["sampler-edges.jsonl", "sampler-transformers.jsonl", "sampler-llama-cpp.jsonl"];
     let texts = files.iter().filter_map(|file| fs::read_to_string(shared.join(file)).ok());
     texts
         .chain([OWN.to_owned()])

@@ -2,17 +2,21 @@
 
 use std::ops::Range;
 
-use super::elements_mut;
+use super::memory::elements_mut;
 use crate::device::abi::{Change, Slot, Slots, Update};
-use crate::edit::{Bias, Count, window, window_changes};
+use crate::edit::{Bias, Count, Edits, window, window_changes};
+use crate::rules::feature;
+use crate::sequences::Sequences;
 
 /// One slot's share of each buffer.
 pub(super) struct SlotMemory<'a> {
     pub(super) header: &'a mut Slot,
     history: &'a mut [u32],
     counts: &'a mut [Count],
+    /// In the order of the ids, where the kernels have their own.
     marks: &'a mut [u32],
     biases: &'a mut [Bias],
+    sequences: &'a mut [u32],
 }
 
 impl SlotMemory<'_> {
@@ -23,7 +27,7 @@ impl SlotMemory<'_> {
         let vocabulary = all.vocabulary as usize;
         let counted = if all.max_history > 0 { vocabulary } else { 0 };
         let (history, biases) = (all.max_history as usize, all.max_biases as usize);
-        let words = vocabulary.div_ceil(32);
+        let (words, sequences) = (vocabulary.div_ceil(32), all.sequence_words as usize);
         // SAFETY: these are the sizes that the scratch was made with.
         unsafe {
             Self {
@@ -32,11 +36,22 @@ impl SlotMemory<'_> {
                 counts: elements_mut(all.counts, index * counted, counted),
                 marks: elements_mut(all.marks, index * words, words),
                 biases: elements_mut(all.biases, index * biases, biases),
+                sequences: elements_mut(all.sequences, index * sequences, sequences),
             }
         }
     }
 
-    pub(super) fn biases(&self) -> &[Bias] {
+    pub(super) fn edits(&self) -> Edits<'_> {
+        let Slot { length, prompt_length, kinds, .. } = *self.header;
+        Edits {
+            biases: self.biases(),
+            sequences: Sequences { kinds, words: self.sequences },
+            history: &self.history[..self.history.len().min(length as usize)],
+            generated: (length - prompt_length) as usize,
+        }
+    }
+
+    fn biases(&self) -> &[Bias] {
         &self.biases[..self.header.biases as usize]
     }
 
@@ -50,7 +65,9 @@ impl SlotMemory<'_> {
     }
 
     pub(super) fn is_full(&self) -> bool {
-        self.header.rules.is_penalised() && self.header.length as usize > self.history.len()
+        let Slot { rules, kinds, length, .. } = *self.header;
+        let looks_back = rules.uses(feature::PENALTIES | feature::DRY) || kinds.looks_back();
+        looks_back && length as usize > self.history.len()
     }
 
     pub(super) fn push(&mut self, token: u32) {
@@ -80,6 +97,16 @@ impl SlotMemory<'_> {
         *word = *word & !(1 << (id % 32)) | u32::from(on) << (id % 32);
     }
 
+    fn set_biases(&mut self, biases: &[Bias]) {
+        for at in 0..self.header.biases as usize {
+            let id = self.biases[at].id;
+            self.mark(id, self.counts.get(id as usize).is_some_and(|count| count.seen > 0));
+        }
+        self.biases[..biases.len()].copy_from_slice(biases);
+        self.header.biases = biases.len() as u32;
+        biases.iter().for_each(|bias| self.mark(bias.id, true));
+    }
+
     fn stage(&mut self, offset: usize, tokens: &[u32]) {
         let room = self.history.iter_mut().skip(self.header.length as usize + offset);
         room.zip(tokens).for_each(|(place, &token)| *place = token);
@@ -107,8 +134,8 @@ pub(in crate::device) unsafe fn update(update: &Update) {
     let mut slot = unsafe { SlotMemory::new(&update.all, update.index as usize) };
     let old = *slot.header;
     if is(Change::Reset) {
+        slot.set_biases(&[]);
         slot.move_to(update.slot);
-        (0..old.biases as usize).for_each(|at| slot.mark(slot.biases[at].id, false));
     } else if is(Change::Configure) {
         slot.move_to(Slot { rules: update.slot.rules, ..old });
     } else if is(Change::Stage) {
@@ -125,12 +152,15 @@ pub(in crate::device) unsafe fn update(update: &Update) {
             prompt_length: old.prompt_length.min(length),
             ..old
         });
-    } else if is(Change::Bias) {
-        for &bias in bytemuck::cast_slice::<_, Bias>(&update.payload[..2 * count]) {
-            slot.biases[slot.header.biases as usize] = bias;
-            slot.header.biases += 1;
-            slot.mark(bias.id, true);
+    } else if is(Change::StageBias) || is(Change::SetBias) {
+        // SAFETY: the sampler checked the number of biases.
+        let staged = unsafe { elements_mut(update.all.staged, 0, offset + count) };
+        staged[offset..].copy_from_slice(bytemuck::cast_slice(&update.payload[..2 * count]));
+        if is(Change::SetBias) {
+            slot.set_biases(staged);
         }
+    } else if is(Change::Sequences) {
+        slot.sequences[offset..][..count].copy_from_slice(&update.payload[..count]);
     } else {
         slot.header.loaded = 1;
     }
