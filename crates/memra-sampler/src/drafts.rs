@@ -3,7 +3,8 @@
 use crate::error::check_length;
 use crate::{Result, RowError};
 
-/// One request's draft tokens in host memory, for [`verify_drafts`](crate::CpuSampler::verify_drafts).
+/// One request's draft tokens in host memory, for
+/// [`verify_drafts`](crate::CpuSampler::verify_drafts).
 ///
 /// The target model gives one more row than there are drafts: row 0 follows the history, and row
 /// `j + 1` follows draft `j`. An id outside the vocabulary is padding, and is never accepted.

@@ -56,7 +56,7 @@ pub(crate) struct Bias {
 }
 
 impl Bias {
-    /// Checks `(token, value)` pairs and sorts them by token. Of two for one token, the later holds.
+    /// Checks `(token, value)` pairs and sorts them by token. Of two for a token, the later holds.
     pub(crate) fn sorted(pairs: impl IntoIterator<Item = (u32, f32)>) -> Result<Vec<Self>> {
         let mut biases: Vec<_> = pairs.into_iter().map(|(id, value)| Self { id, value }).collect();
         for &Self { value, .. } in &biases {

@@ -52,7 +52,7 @@ pub enum Acceptance {
     #[default]
     ExactMatch,
     /// Rejection sampling from the drafts' probabilities. It accepts more, and the reply depends on
-    /// the drafts as well as on the seed. Drafts that come with no probabilities are matched exactly.
+    /// the drafts as well as on the seed. Drafts with no probabilities are matched exactly.
     Rejection,
 }
 

@@ -63,8 +63,8 @@ impl Builder {
     }
 
     /// The most tokens in one request's stop tokens, banned sequences and DRY breakers together:
-    /// 256 by default, up to 2²⁴. Each costs 8 bytes in each slot, and 8 in each row of the largest
-    /// batch.
+    /// 256 by default, up to 2²⁴. Each costs 8 bytes in each slot, and 8 in each row of the
+    /// largest batch.
     pub fn max_sequence_tokens(self, tokens: usize) -> Self {
         Self { max_sequence_tokens: tokens, ..self }
     }

@@ -14,7 +14,8 @@ on_every_backend! {
         let stopping = request(GREEDY.min_tokens(3)).with_history(&[2, 2, 2], 2);
         let stopping = stopping.with_stop_tokens([3, 1]).unwrap();
         // They need no history on the device.
-        let mut stand = Stand::built(rows.builder().max_history(0), rig.device(), &rows, &[stopping]);
+        let builder = rows.builder().max_history(0);
+        let mut stand = Stand::built(builder, rig.device(), &rows, &[stopping]);
         assert_eq!([(); 3].map(|()| stand.step()[0]), [Ok(0), Ok(0), Ok(1)]);
         stand.sampler.roll_back(0, 2).unwrap();
         assert_eq!([(); 2].map(|()| stand.step()[0]), [Ok(0), Ok(1)]);

@@ -95,7 +95,8 @@ on_every_backend! {
             let (_, mut left) =
                 everywhere(rig.device(), &Rows::new(&[&logits]), &request(settings)).unwrap();
             for (id, p) in expected(&logits, settings) {
-                assert!((f64::from(std::mem::take(&mut left[id])) - p).abs() < 1e-5, "{settings:?}");
+                let actual = std::mem::take(&mut left[id]);
+                assert!((f64::from(actual) - p).abs() < 1e-5, "{settings:?}");
             }
             assert!(left.iter().all(|&p| p == 0.0), "{settings:?}");
         }

@@ -162,7 +162,8 @@ on_every_backend! {
         refused!(queue(verification().draft_probabilities(words(&[40]))), Error::DType { .. });
         for shape in [[2, 40], [1, 39]] {
             let probabilities = view(DType::F32, &shape);
-            refused!(queue(verification().draft_probabilities(probabilities)), Error::Length { .. });
+            let batch = verification().draft_probabilities(probabilities);
+            refused!(queue(batch), Error::Length { .. });
         }
         let one_word = kept.view_mut(DType::U32, &[1]).unwrap();
         refused!(queue(logits(&[40]).kept(one_word)), Error::Length { .. });
@@ -179,11 +180,14 @@ on_every_backend! {
         for builder in [base.max_rows(0), base.max_tokens(257), base.padded_to(39)] {
             refused!(builder.build(&stream), Error::OutOfRange { .. });
         }
-        let (mut scorer, memory) = (base.max_rows(2).build(&stream).unwrap(), upload(&[0u8; 4096], &stream));
+        let mut scorer = base.max_rows(2).build(&stream).unwrap();
+        let memory = upload(&[0u8; 4096], &stream);
         let scoring = |logits: &[usize], dtype, tokens: &[usize]| {
-            Scoring::new(memory.view(DType::F32, logits).unwrap(), memory.view(dtype, tokens).unwrap())
+            let logits = memory.view(DType::F32, logits).unwrap();
+            Scoring::new(logits, memory.view(dtype, tokens).unwrap())
         };
-        let (good, other) = (|| scoring(&[2, 40], DType::I32, &[2]), rig.device().stream().unwrap());
+        let good = || scoring(&[2, 40], DType::I32, &[2]);
+        let other = rig.device().stream().unwrap();
         refused!(scorer.score(good(), &other), Error::WrongStream { .. });
         let mut score = |scoring| scorer.score(scoring, &stream);
         refused!(score(scoring(&[3, 40], DType::I32, &[3])), Error::OutOfRange { .. });
