@@ -2,10 +2,11 @@
 
 use std::collections::BTreeMap;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, anyhow};
 use memra_sampler::{Request, Settings};
 use serde::Deserialize;
 use serde::de::IgnoredAny;
+use serde_json::{Value, json};
 
 #[derive(Debug, Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -47,13 +48,13 @@ pub(crate) struct Case {
 }
 
 #[derive(Clone, Copy, Debug, Deserialize)]
-#[serde(try_from = "serde_json::Value")]
+#[serde(try_from = "Value")]
 struct Number(f32);
 
-impl TryFrom<serde_json::Value> for Number {
+impl TryFrom<Value> for Number {
     type Error = String;
 
-    fn try_from(value: serde_json::Value) -> Result<Self, String> {
+    fn try_from(value: Value) -> Result<Self, String> {
         let number = value.as_f64().or_else(|| value.as_str()?.parse().ok());
         number.map(|number| Self(number as f32)).ok_or_else(|| format!("{value} is not a number"))
     }
@@ -62,7 +63,18 @@ impl TryFrom<serde_json::Value> for Number {
 impl Case {
     /// Reads a line, which some editors start with a byte-order mark.
     pub(crate) fn parse(line: &[u8]) -> Result<Self> {
-        Ok(serde_json::from_slice(line.strip_prefix("\u{feff}".as_bytes()).unwrap_or(line))?)
+        let line = line.strip_prefix("\u{feff}".as_bytes()).unwrap_or(line);
+        serde_json::from_slice(line).map_err(|error| Self::bad_key(line).unwrap_or(error.into()))
+    }
+
+    /// Finds a key that is refused on its own, since the parser's error gives only a column.
+    fn bad_key(line: &[u8]) -> Option<anyhow::Error> {
+        let keys: BTreeMap<String, Value> = serde_json::from_slice(line).ok()?;
+        keys.into_iter().find_map(|(key, value)| {
+            let mut alone = json!({ "logits": [] });
+            alone[&key] = value;
+            Self::deserialize(alone).err().map(|error| anyhow!("{key}: {error}"))
+        })
     }
 
     pub(crate) fn logits(&self) -> Result<Vec<f32>> {

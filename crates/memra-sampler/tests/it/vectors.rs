@@ -52,6 +52,15 @@ fn a_misspelt_key_is_refused_by_name() {
     assert!(refused.contains("`top-p`") && refused.contains("`top_p`"), "{refused}");
 }
 
+#[test]
+fn a_value_of_the_wrong_type_is_refused_by_its_key() {
+    for (key, value) in [("dry_last_n", "-1"), ("dry_breakers", r#"[":"]"#), ("top_p", "true")] {
+        let line = format!(r#"{{"logits": [1], "logit_bias": {{"0": 1}}, "{key}": {value}}}"#);
+        let refused = Case::parse(line.as_bytes()).unwrap_err().to_string();
+        assert!(refused.starts_with(key), "{refused}");
+    }
+}
+
 on_every_backend! {
     fn every_case_gets_its_expected_distribution_or_error(rig) {
         for line in lines() {
