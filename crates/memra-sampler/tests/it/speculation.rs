@@ -115,11 +115,20 @@ fn random_trees_agree_with_the_cpu(device: &Device, replayed: bool) {
                     (verified.accepted, verified.last_draft.as_ref())
                 );
                 assert!(path.iter().zip(&paths[at * EACH..]).all(|(&a, &b)| a == b as usize));
-                before.push(&tokens);
-                assert_eq!(request.history(), [before.history(), &[verified.token]].concat());
-                let last = own[verified.last_draft.map_or(0, |draft| draft + 1)];
-                let drawn = plain.sample_with_logprobs(last, &mut before, Report::Processed(2));
-                assert_eq!(bits(draw.logprobs().unwrap()).1, bits(drawn.unwrap().1).1);
+
+                // Each step reports its token under the target's own row, in either mode.
+                let visited = [0].into_iter().chain(path.iter().map(|draft| draft + 1));
+                let tokens = tokens.into_iter().chain([verified.token]);
+                for (step, (row, token)) in visited.zip(tokens).enumerate() {
+                    let (actual, report) = (draw.logprobs_at(step).unwrap(), Report::Processed(2));
+                    let drawn = plain.sample_with_logprobs(own[row], &mut before.clone(), report);
+                    assert_eq!(bits(actual).1, bits(drawn.unwrap().1).1, "{seed} {at} {step}");
+                    let p = reference_distribution(&rows, at * (EACH + 1) + row, &before);
+                    let error = actual.chosen().exp() - p[token as usize];
+                    assert!(error.abs() < 1e-5, "{seed} {at} {step}: {error}");
+                    before.push(&[token]);
+                }
+                assert_eq!(request.history(), before.history());
                 lengths_seen.insert(verified.accepted);
             }
         }
