@@ -3,9 +3,9 @@
 import argparse
 import itertools
 import re
-import shutil
 import subprocess
 import sys
+import tempfile
 import zipfile
 from pathlib import Path
 from typing import Any, Final
@@ -113,21 +113,11 @@ def build(work: Path, source: Path, library: Path, *flags: str) -> None:
     )
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("site", type=Path, help="the folder to install into")
-    parser.add_argument(
-        "--python",
-        default=f"{sys.version_info.major}.{sys.version_info.minor}",
-        help="the version of Python on the GPU host (default: this one's)",
-    )
-    options = parser.parse_args()
-    site: Path = options.site.resolve()
-    work = site / "build"
+def install(site: Path, work: Path, python: str) -> None:
     wheels, sources = work / "wheels", work / "sources"
 
     platforms = (f"--platform=manylinux_2_{minor}_x86_64" for minor in (27, 28))
-    only_wheels = ("--no-deps", "--only-binary=:all:", f"--python-version={options.python}")
+    only_wheels = ("--no-deps", "--only-binary=:all:", f"--python-version={python}")
     pip("download", *only_wheels, *platforms, "--dest", wheels, *PEERS)
     pip("install", "--upgrade", "--target", work / "toolkit", *TOOLKIT)
     unpack(wheels, BUILD_INPUTS + RUN_INPUTS, sources)
@@ -139,7 +129,21 @@ def main() -> None:
     against_ffi = (f"-I{ffi / 'include'}", f"-L{ffi / 'lib'}", "-ltvm_ffi")
     binding = f"-I{sources / loading.CAKE_SOURCES}"
     build(work, work / "cake.cu", site / "cake.so", binding, *against_ffi)
-    shutil.rmtree(work)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("site", type=Path, help="the folder to install into")
+    parser.add_argument(
+        "--python",
+        default=f"{sys.version_info.major}.{sys.version_info.minor}",
+        help="the version of Python on the GPU host (default: this one's)",
+    )
+    options = parser.parse_args()
+    site: Path = options.site.resolve()
+    site.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=site) as work:
+        install(site, Path(work), options.python)
 
 
 if __name__ == "__main__":
