@@ -8,6 +8,7 @@ use crate::{Result, RowError};
 ///
 /// The target model gives one more row than there are drafts: row 0 follows the history, and row
 /// `j + 1` follows draft `j`. An id outside the vocabulary is padding, and is never accepted.
+/// In a tree it still needs a valid parent, such as -1.
 #[derive(Clone, Copy, Debug)]
 #[must_use]
 pub struct Drafts<'a> {

@@ -13,7 +13,7 @@ pub(crate) struct Dry {
     base: f32,
     pub(crate) allowed: u32,
     pub(crate) window: u32,
-    /// No longer repeat costs more, so no search needs to go further.
+    /// The repeat at which the penalty stops growing, so no search needs to go further.
     longest: u32,
 }
 
