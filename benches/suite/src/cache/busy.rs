@@ -128,10 +128,13 @@ pub(super) fn decode_beside_demotion(gpu: &Device, write_ahead: Option<u64>) -> 
         std::thread::sleep(AGE);
         let (mut table, _other) =
             (paged.table(0, &decoding)?, paged.table(tokens / 2, &paged.stream)?);
-        seconds(|| {
+        let time = seconds(|| {
             table.grow(PAGE_TOKENS, &decoding)?;
             Ok(decoding.synchronize()?)
-        })
+        })?;
+        // The baseline must have the link to itself.
+        paged.cache.settle()?;
+        Ok(time)
     };
     let (ours, baseline) = medians(RUNS, decode, || plain.seconds())?;
     Ok(Figure::cost(ours * 1e6, baseline * 1e6, "us"))
