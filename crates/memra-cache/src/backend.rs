@@ -102,6 +102,12 @@ pub(crate) trait Records: Send + Sync {
         deadline: Instant,
         arrived: &mut dyn FnMut(Checksum),
     ) -> Result<()>;
+
+    /// Keeps the records up to `last` from being evicted until the result is dropped, if the tier
+    /// has a say in that.
+    fn keep(self: Arc<Self>, _last: &Name) -> Option<Box<dyn Send>> {
+        None
+    }
 }
 
 /// A record to read, and the memory to read it into.

@@ -1,7 +1,8 @@
 //! Moves entries between tiers: demotes, promotes, loads, spills and reclaims. It knows the lower
 //! tiers only as [`Backend`]s.
 //!
-//! Locks are taken in this order: a job's, the mover's, the index's, the loader's. The rest are held
+//! Locks are taken in this order: a job's, the mover's, the index's, and then the loader's or a
+//! back end's. The rest are held
 //! alone. Nothing is copied or waited for under the index's lock, and no [`Pin`] is dropped there.
 
 mod ahead;

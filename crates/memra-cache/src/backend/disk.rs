@@ -23,7 +23,7 @@ pub use inspect::{DiskReport, inspect_disk, verify_disk};
 use super::{Backend, Chain, Match, Query, Records, Source, Wanted, Written};
 use crate::error::Result;
 use crate::format::{Flaw, Header, Name};
-use crate::index::{ByTier, Eviction, Hint, Tier, TierStats, Usage};
+use crate::index::{ByTier, Eviction, Hint, NodeId, Tier, TierStats, Usage};
 use crate::lock::PriorityMutex;
 use crate::model::{Layout, Prompt};
 
@@ -164,5 +164,20 @@ impl Records for Disk {
             })?);
         }
         Ok(())
+    }
+
+    fn keep(self: Arc<Self>, last: &Name) -> Option<Box<dyn Send>> {
+        let mut catalog = self.catalog.lock();
+        let last = catalog.resolve(last).inspect(|&last| catalog.index.pin(last))?;
+        Some(Box::new(Kept(self.clone(), last)))
+    }
+}
+
+/// A pin on records that are being loaded.
+struct Kept(Arc<Disk>, NodeId);
+
+impl Drop for Kept {
+    fn drop(&mut self) {
+        self.0.catalog.lock().index.unpin(self.1);
     }
 }

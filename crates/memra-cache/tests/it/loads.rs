@@ -185,6 +185,21 @@ fn a_load_has_one_deadline_and_gives_what_arrived_before_it() {
 }
 
 #[test]
+fn the_disk_does_not_evict_what_is_being_loaded() {
+    let (layout, folder) = (dense(&Device::cpu()), tempdir().unwrap());
+    let last = four_pages(&layout, folder.path()).remove(3);
+    let ((cache, scope), mut engine) =
+        (open(on_disk(&layout, folder.path(), 100 << 10)), Engine::new(&layout));
+    std::fs::remove_file(&last).unwrap();
+    assert!(std::process::Command::new("mkfifo").arg(&last).status().unwrap().success());
+    let mut lease = cache.lookup(&scope, &text(1, 17)).unwrap();
+    (2..8).for_each(|name| _ = (engine.store(&cache, &scope, &text(name, 16)), cache.settle()));
+    assert!(cache.stats().disk.evictions >= 12 && last.exists());
+    drop(std::fs::File::options().write(true).open(&last).unwrap());
+    assert_eq!((lease.wait(), lease.tokens()), (LoadStatus::GaveUp, 12));
+}
+
+#[test]
 fn a_prefetch_tells_what_arrived_from_what_it_gave_up_on() {
     let (cache, scope, store) = only_remote(&[(1, 8)]);
     let first = cache.prefetch(&scope, &text(1, 9), LONG).unwrap();

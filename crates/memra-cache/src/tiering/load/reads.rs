@@ -31,8 +31,9 @@ pub(super) struct Reads {
     per_turn: usize,
     next: AtomicUsize,
     unsettled: AtomicUsize,
-    /// The pins of prefetches, which go when every entry is settled.
-    kept: Mutex<Vec<Pin>>,
+    /// The tier's own pin on the records, and the pins of prefetches. They go when every entry is
+    /// settled.
+    kept: Mutex<Vec<Box<dyn Send>>>,
 }
 
 /// One entry that is on its way from a lower tier.
@@ -58,7 +59,7 @@ impl Arrival {
 
     /// Keeps `pin` until this entry, and all that are read with it, are settled.
     pub(super) fn keep(&self, pin: Pin) {
-        self.reads.kept.lock().push(pin);
+        self.reads.kept.lock().push(Box::new(pin));
     }
 }
 
@@ -72,6 +73,7 @@ impl Reads {
         deadline: Instant,
     ) -> Arc<Self> {
         let in_a_turn = (TURN_BYTES / tiers.memory.layout.page_bytes().max(1)) as usize;
+        let kept = entries.last().and_then(|(last, _)| records.clone().keep(last));
         let reads = Arc::new(Self {
             tiers: Arc::downgrade(tiers),
             progress: Arc::downgrade(progress),
@@ -81,7 +83,7 @@ impl Reads {
             per_turn: in_a_turn.min(entries.len().div_ceil(THREADS)).clamp(1, TURN_ENTRIES),
             next: AtomicUsize::new(0),
             unsettled: AtomicUsize::new(entries.len()),
-            kept: Mutex::default(),
+            kept: Mutex::new(kept.into_iter().collect()),
             entries,
         });
         let arrivals =
