@@ -162,6 +162,8 @@ fn advance(
     let mut guess = request.tokens.clone();
     guess.resize((guess.len() + DRAFT_TOKENS).min(FINAL_TOKENS - 1), guess[last]);
     table.grow(guess.len(), stream)?;
+    // If another request published the same pages first, one copy is enough.
+    table.merge(stream)?;
     for (position, state) in (last + 1..).zip(forward(pool, table, &guess, last, stream)?) {
         request.tokens.push(sample(state, request.id.1));
         if guess.get(position) != request.tokens.last() {

@@ -138,6 +138,7 @@ impl Tiers {
                 path.entries.iter().map(|node| index.describe(node.id()).key).collect();
             Some((path.start.err()?, keys))
         });
+        index.note_damage(entry);
         if let Some(id) = index.resolve(entry.node) {
             tracing::warn!(tier = %entry.source, page = entry.page, "an entry failed its check and was dropped");
             index.count(|counters| counters.checksum_failures += 1);

@@ -46,14 +46,21 @@ fn main() -> Result<()> {
 fn ours(requests: &[Value], share: &mut f64) -> Result<f64> {
     let (cpu, milliseconds) = (Device::cpu(), Arc::new(AtomicU64::new(0)));
     let layout = Layout::new(PAGE_TOKENS, [Plane::rows("kv", &cpu, DType::U8, 1)])?;
-    let (mut memory, clock) = (Root::from_vec(vec![1u8; PAGES * PAGE_TOKENS]), milliseconds.clone());
+    let (mut memory, clock) =
+        (Root::from_vec(vec![1u8; PAGES * PAGE_TOKENS]), milliseconds.clone());
     // SAFETY: nothing but the cache touches the pool from here on.
-    let pool = unsafe { Pool::register(&layout, [memory.view_mut(DType::U8, &[PAGES, PAGE_TOKENS])?])? };
-    let cache = Cache::builder(&layout).pool(pool).clock(move || Duration::from_millis(clock.load(Ordering::Relaxed))).build()?;
-    let (scope, stream, mut state) = (cache.load_model(Model::new("bench"))?, cpu.stream()?, State::new(&layout));
+    let pool =
+        unsafe { Pool::register(&layout, [memory.view_mut(DType::U8, &[PAGES, PAGE_TOKENS])?])? };
+    let cache = Cache::builder(&layout)
+        .pool(pool)
+        .clock(move || Duration::from_millis(clock.load(Ordering::Relaxed)))
+        .build()?;
+    let (scope, stream, mut state) =
+        (cache.load_model(Model::new("bench"))?, cpu.stream()?, State::new(&layout));
     play(requests, share, |tokens, reply, now| {
         milliseconds.store(now.as_millis() as u64, Ordering::Relaxed);
-        let (mut table, restored) = cache.lookup(&scope, &tokens)?.into_table(Place::NONE, &stream)?;
+        let (mut table, restored) =
+            cache.lookup(&scope, &tokens)?.into_table(Place::NONE, &stream)?;
         let hit = restored.wait()?.tokens();
         table.grow(tokens.len(), &stream)?;
         state.set_reply_tokens(reply);

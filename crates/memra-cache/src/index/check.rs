@@ -59,7 +59,7 @@ impl Index {
             assert!(self.tree[id].pins >= pinned && self.tree[id].parks >= parked);
         }
         self.tree.check();
-        self.holds.0.values().for_each(|hold| *users.entry(hold.tenant).or_default() += 1);
+        self.holds.all.values().for_each(|hold| *users.entry(hold.tenant).or_default() += 1);
         assert_eq!(users, self.tenants.ids().map(|id| (id, self.tenants[id].users)).collect());
     }
 
@@ -82,7 +82,7 @@ impl Index {
             assert_eq!(node.children[tier] as usize, children);
             assert_eq!(node.listed[tier], node.may_leave(tier) && children == 0 && counts(node));
             assert_eq!(
-                self.holds.0.get(&(tier, first)).map(|hold| hold.entry),
+                self.holds.all.get(&(tier, first)).map(|hold| hold.entry),
                 node.held[tier].then_some(Some(id))
             );
             let evictable = u64::from(node.may_leave(tier));
@@ -101,7 +101,7 @@ impl Index {
             entries += 1;
         }
         for (_, hold) in
-            self.holds.0.iter().filter(|(key, hold)| key.0 == tier && hold.entry.is_none())
+            self.holds.all.iter().filter(|(key, hold)| key.0 == tier && hold.entry.is_none())
         {
             hold.frames.clone().give_back(&mut free);
             totals.entry(hold.tenant).or_default()[1] += hold.frames.count();

@@ -3,13 +3,17 @@
 //! A pin keeps a whole prefix in the cache. A hold keeps only one set of frames from being reused.
 //! The entry in them may be evicted meanwhile, and the frames are then freed by the last hold.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 
-use super::{Batches, Frames, Index, NodeId, TenantId, Tier};
+use super::{Batches, Entry, Frames, Index, NodeId, TenantId, Tier};
 
-/// Each hold, by its tier and its first frame.
 #[derive(Debug, Default)]
-pub(super) struct Holds(pub(super) HashMap<(Tier, u32), Hold, foldhash::fast::RandomState>);
+pub(super) struct Holds {
+    /// Each hold, by its tier and its first frame.
+    pub(super) all: HashMap<(Tier, u32), Hold, foldhash::fast::RandomState>,
+    /// The held device frames whose bytes have failed a check.
+    damaged: HashSet<u32>,
+}
 
 #[derive(Debug)]
 pub(super) struct Hold {
@@ -22,7 +26,7 @@ pub(super) struct Hold {
 
 impl Holds {
     fn get(&mut self, tier: Tier, first: u32) -> &mut Hold {
-        self.0.get_mut(&(tier, first)).expect("the frames are held")
+        self.all.get_mut(&(tier, first)).expect("the frames are held")
     }
 
     pub(super) fn disown(&mut self, tier: Tier, first: u32) {
@@ -48,7 +52,7 @@ impl Index {
         self.moves.touching(Tier::Device, &frames, after);
         for block in frames.iter() {
             let hold = Hold { count: 1, tenant, frames: Frames::one(block), entry: None };
-            self.holds.0.insert((Tier::Device, block), hold);
+            self.holds.all.insert((Tier::Device, block), hold);
         }
         self.tenants[tenant].users += count;
         self.tenants.close(tenant);
@@ -62,7 +66,9 @@ impl Index {
         if self.recount(id, |node| std::mem::replace(&mut node.held[tier], true)) {
             self.hold_again(tier, first);
         } else {
-            self.holds.0.insert((tier, first), Hold { count: 1, tenant, frames, entry: Some(id) });
+            self.holds
+                .all
+                .insert((tier, first), Hold { count: 1, tenant, frames, entry: Some(id) });
             self.tenants[tenant].users += 1;
         }
         first
@@ -79,7 +85,10 @@ impl Index {
             return;
         }
         let Hold { tenant, frames, entry, .. } =
-            self.holds.0.remove(&(tier, first)).expect("it was just found");
+            self.holds.all.remove(&(tier, first)).expect("it was just found");
+        if tier == Tier::Device && !self.holds.damaged.is_empty() {
+            self.holds.damaged.remove(&first);
+        }
         match entry {
             Some(id) => self.recount(id, |node| node.held[tier] = false),
             None => self.give_back(tier, tenant, frames),
@@ -87,14 +96,33 @@ impl Index {
         self.tenants.close(tenant);
     }
 
-    /// Whether a held block is one table's alone, so that the table may write it.
-    pub(crate) fn is_writable(&self, block: u32) -> bool {
-        self.holds.0.get(&(Tier::Device, block)).is_some_and(|hold| hold.count == 1)
-            && self.is_unpublished(block)
+    /// If a held block is one table's alone, the moves after which the table may write it. The page
+    /// that it was published as may still be leaving it.
+    pub(crate) fn writable_after(&self, block: u32) -> Option<Batches> {
+        self.holds
+            .all
+            .get(&(Tier::Device, block))
+            .filter(|hold| hold.count == 1 && hold.entry.is_none())?;
+        let mut after = Batches::default();
+        self.moves.touching(Tier::Device, &Frames::one(block), &mut after);
+        Some(after)
+    }
+
+    /// Notes that an entry's copy failed its check, so that no table publishes those frames again.
+    pub(crate) fn note_damage(&mut self, entry: &Entry) {
+        let first = entry.frames.first().filter(|_| entry.tier == Tier::Device);
+        self.holds
+            .damaged
+            .extend(first.filter(|&first| self.holds.all.contains_key(&(Tier::Device, first))));
+    }
+
+    pub(crate) fn has_damage(&self, held_blocks: &[u32]) -> bool {
+        !self.holds.damaged.is_empty()
+            && held_blocks.iter().any(|block| self.holds.damaged.contains(block))
     }
 
     pub(super) fn is_unpublished(&self, block: u32) -> bool {
-        self.holds.0.get(&(Tier::Device, block)).is_some_and(|hold| hold.entry.is_none())
+        self.holds.all.get(&(Tier::Device, block)).is_some_and(|hold| hold.entry.is_none())
     }
 
     /// Makes a held block the device copy of a new page.

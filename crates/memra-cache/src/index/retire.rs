@@ -14,7 +14,7 @@ impl Index {
         let slab_of = |frame: u32| slabs.partition_point(|slab| slab.end <= frame);
         let mut available = vec![true; slabs.len()];
         let pinned = self.tree.ids().map(|id| &self.tree[id]).filter(|node| node.pins > 0);
-        let held = self.holds.0.iter().filter(|((tier, _), _)| *tier == Tier::Device);
+        let held = self.holds.all.iter().filter(|((tier, _), _)| *tier == Tier::Device);
         let busy =
             pinned.map(|node| &node.frames[Tier::Device]).chain(held.map(|(_, hold)| &hold.frames));
         for run in busy.flat_map(Frames::runs) {

@@ -52,7 +52,10 @@ impl Index {
     /// Evicts until `cost` fits, and takes its frames. The tenant must have the [`Room`].
     pub(super) fn make_room(&mut self, tier: Tier, tenant: TenantId, cost: Cost) -> Frames {
         let quota = self.quota(tier, tenant);
-        while self.tenants[tenant].bytes[tier].saturating_add(cost.bytes) > quota {
+        // Parked requests' pages may have come down beyond the quota, and cannot be evicted.
+        while self.tenants[tenant].bytes[tier].saturating_add(cost.bytes) > quota
+            && self.tenants[tenant].evictable_bytes[tier] > 0
+        {
             self.evict(tier, Some(tenant));
         }
         self.take_frames(tier, tenant, cost.frames[tier])

@@ -30,7 +30,8 @@ pub(super) struct Cursor {
     pub(super) unvisited: Option<usize>,
     /// Its stores that may not have landed.
     pub(super) stores: Vec<Arc<Job>>,
-    pub(super) clears: u64,
+    /// As for a lease.
+    pub(super) clears: Option<u64>,
 }
 
 impl Cursor {
@@ -97,16 +98,20 @@ impl Cursor {
         })
     }
 
-    /// Where a store of `pages` pages can start from. `Err` if the request's own pages have been
-    /// dropped, since what it computed from them must not be cached either.
-    pub(super) fn start(&mut self, index: &Index, pages: usize) -> Result<Option<NodeId>, ()> {
+    /// Ends the request's storing for good if any of its pages or `blocks` has been dropped or has
+    /// failed a check, since what it computed from them must not be cached either.
+    pub(super) fn review(&mut self, index: &Index, blocks: &[u32]) {
+        let is_dropped = self.pin.as_ref().is_some_and(|pin| !index.is_live(pin.node()));
+        let held = blocks.get(self.pinned_pages..).unwrap_or_default();
+        self.clears.take_if(|_| is_dropped || index.has_damage(held));
+    }
+
+    /// Where a store of `pages` pages can start from.
+    pub(super) fn start(&mut self, index: &Index, pages: usize) -> Option<NodeId> {
         self.has_stored = true;
         let pinned = self.pin.as_ref().map(Pin::node);
-        if pinned.is_some_and(|page| !index.is_live(page)) {
-            return Err(());
-        }
         let tip = self.tip.and_then(|tip| index.resolve(tip));
-        Ok(tip.or(pinned).map(|last| index.page_at(last, pages)))
+        tip.or(pinned).map(|last| index.page_at(last, pages))
     }
 
     /// Notes that the prompt is now in the tree as far as `page`, which is pinned.

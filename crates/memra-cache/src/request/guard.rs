@@ -62,14 +62,10 @@ impl Guard {
 }
 
 impl Guards {
-    /// Notes a restore that has been queued. It replaces any of the same lease or the same memory.
+    /// Notes a restore that has been queued. It replaces any into the same memory.
     pub(crate) fn add(&self, new: Guard) {
         let mut guards = self.0.lock();
-        guards.retain(|old| {
-            !old.verdict.is_harmless()
-                && !Arc::ptr_eq(&old.prompt, &new.prompt)
-                && old.memory != new.memory
-        });
+        guards.retain(|old| !old.verdict.is_harmless() && old.memory != new.memory);
         for old in guards.iter_mut().filter(|old| {
             new.memory.block_count() >= old.memory.block_count()
                 && old.memory.shared_tokens(&new.memory) > 0
@@ -82,13 +78,15 @@ impl Guards {
     }
 
     /// The restores that `len` tokens of state in this memory may have been computed from. A
-    /// request that is being parked gives no `tokens`.
+    /// request that is being parked gives no `tokens`. One that knows its `lease`, by the lease's
+    /// prompt, depends on no other lease's restores.
     pub(crate) fn dependencies(
         &self,
         scope: &Scope,
         tokens: &[u32],
         len: usize,
         engine: &EngineSide<'_>,
+        lease: Option<&Arc<[u32]>>,
     ) -> Vec<Dependency> {
         let mut guards = self.0.lock();
         guards.retain(|guard| !guard.verdict.is_harmless());
@@ -99,6 +97,7 @@ impl Guards {
         let depend = |guard: &Guard| {
             let same_memory = guard.memory.shared_tokens(&memory);
             if same_memory == 0
+                || lease.is_some_and(|prompt| !Arc::ptr_eq(prompt, &guard.prompt))
                 || guard.scope != scope.owner.name
                 || guard.successors.iter().any(|later| later.is_continued_by(&memory))
             {

@@ -39,8 +39,9 @@ pub struct Lease {
     pub(super) load: Load,
     gave_up: bool,
     pub(super) planned_checkpoints: Vec<usize>,
-    /// How many times every tier had been cleared when the request began.
-    pub(super) clears: u64,
+    /// How many times every tier had been cleared when the request began, or `None` if its state
+    /// may be unsound. It stores nothing unless this is the count now.
+    pub(super) clears: Option<u64>,
     /// A copying request's last restore, and how far it has stored.
     pub(super) restore: Option<Arc<Verdict>>,
     pub(super) cursor: Option<Cursor>,
@@ -61,7 +62,7 @@ impl Runtime {
     /// A `new` lookup is counted, and asks the disk.
     fn lease(self: &Arc<Self>, prompt: &Prompt<'_>, tokens: Arc<[u32]>, new: bool) -> Lease {
         let (clears, on_disk) =
-            (self.clears(), new.then(|| self.loader.find_locally(prompt)).flatten());
+            (Some(self.clears()), new.then(|| self.loader.find_locally(prompt)).flatten());
         let best = |matched: &Matched| matched.best(prompt.scope, &self.rules, usize::MAX);
         let mut index = self.tiers.lock();
         let (mut last, mut matched) = Matched::find(&index, prompt);
@@ -116,7 +117,7 @@ impl Lease {
             load,
             gave_up: false,
             planned_checkpoints: Vec::new(),
-            clears: runtime.clears(),
+            clears: Some(runtime.clears()),
             restore: None,
             cursor: None,
         }

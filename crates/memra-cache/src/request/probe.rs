@@ -35,6 +35,16 @@ impl Probe {
 
 impl Runtime {
     pub(crate) fn probe(&self, prompt: &Prompt<'_>) -> Probe {
+        let probe = self.probe_now(prompt);
+        if probe.upcoming == probe.tokens() {
+            return probe;
+        }
+        // The scheduler is about to wait, perhaps for a publish that has landed unnoticed.
+        self.reap();
+        self.probe_now(prompt)
+    }
+
+    fn probe_now(&self, prompt: &Prompt<'_>) -> Probe {
         let index = self.tiers.lock();
         let (last, matched) = Matched::find(&index, prompt);
         let hit = matched.best(prompt.scope, &self.rules, usize::MAX);

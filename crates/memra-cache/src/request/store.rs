@@ -75,7 +75,16 @@ impl Lease {
             runtime.tiers.devices.streams(streams.as_ref())?,
         );
         let restore = self.restore.iter().filter(|verdict| !verdict.is_harmless());
-        let dependencies = runtime.check_sound(restore.map(Dependency::on).collect())?;
+        // The lease may have been restored into several memories, of which this is not the last.
+        let mut dependencies = runtime.guards.dependencies(
+            &self.scope,
+            tokens,
+            tokens.len(),
+            &engine,
+            Some(&self.prompt),
+        );
+        dependencies.extend(restore.map(Dependency::on));
+        let dependencies = runtime.check_sound(dependencies)?;
         if self.cursor.is_none() {
             self.cut(usize::MAX);
             self.cursor = Some(Cursor::after(self, &mut runtime.tiers.lock(), self.hit.pages));
@@ -100,7 +109,7 @@ impl Runtime {
         let (engine, streams) =
             (self.tiers.memory.engine(place, None)?, self.tiers.devices.streams(streams)?);
         let dependencies =
-            self.guards.dependencies(prompt.scope, prompt.tokens, prompt.position(), &engine);
+            self.guards.dependencies(prompt.scope, prompt.tokens, prompt.position(), &engine, None);
         let dependencies = self.check_sound(dependencies)?;
         self.reap();
         let store = Store {

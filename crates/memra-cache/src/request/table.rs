@@ -102,7 +102,8 @@ impl BlockTable {
             .take_if(|verdict| verdict.is_harmless())
             .and_then(|verdict| verdict.outcome.get().copied());
         if let Some(outcome) = failed.filter(|outcome| outcome.failure.is_some()) {
-            self.cut(outcome.tokens(), outcome.tokens().div_ceil(self.page_tokens()));
+            let good = outcome.tokens().min(self.tokens);
+            self.cut(good, good.div_ceil(self.page_tokens()));
         }
         self.check_restore()?;
         let missing = tokens.div_ceil(self.page_tokens()).saturating_sub(self.blocks.len());

@@ -1,7 +1,7 @@
 //! What a scheduler asks of a block manager: sharing, parking, forking and truncating.
 
 use memra_cache::{BlockTable, Error, Layout, Lease, Place, Plane, Tier};
-use memra_core::testing::on_every_backend;
+use memra_core::testing::{Rig, on_every_backend};
 use memra_core::{DType, Device};
 
 use crate::engine::{Engine, assert_idle, cached, dense, hybrid, open, sized, text};
@@ -304,4 +304,94 @@ fn a_plane_tells_all_that_it_was_given() {
     };
     assert_eq!(told(&layout.planes()[0]), ((Some(8), 2, Some(6), 1), 3, false, false, false));
     assert_eq!(told(&layout.planes()[1]), ((None, 1, None, 0), 0, true, true, false));
+}
+
+#[test]
+fn a_table_that_has_read_a_damaged_block_publishes_nothing_however_it_goes_on() {
+    for (way, duplicate) in (0..4).flat_map(|way| [(way, false), (way, true)]) {
+        let mut engine =
+            PagedEngine::new(&dense(&Device::cpu()), 16, |builder| builder.host_budget(1 << 16));
+        let ((mut table, _), stream) =
+            (engine.prefill(&text(1, 14)).unwrap(), engine.stream.clone());
+        // After a page that another request published first, a table holds its blocks and pins none.
+        engine.serve(&text(1, if duplicate { 4 } else { 0 }));
+        engine.publish(&mut table, &text(1, 14));
+        assert!(engine.cache.lookup(&engine.scope, &text(1, 13)).unwrap().flip_bit(1, 0).unwrap());
+        assert_eq!(engine.prefill(&text(1, 13)).unwrap().1, 4);
+        match way {
+            0 => table = table.fork(7, &stream).unwrap(),
+            1 => table.truncate(7, &stream).unwrap(),
+            2 => table = engine.parked(table, 14).into_table(Place::NONE, &stream).unwrap().0,
+            _ => {}
+        }
+        table.grow(14, &stream).unwrap();
+        assert_eq!(
+            (engine.publish(&mut table, &text(1, 14)), engine.serve(&text(1, 14))),
+            (0, 4),
+            "{way} {duplicate}"
+        );
+    }
+}
+
+#[test]
+fn a_block_is_not_written_again_while_its_page_is_still_leaving_it() {
+    for rig in (0..16).map(Rig::simulated) {
+        let mut engine =
+            PagedEngine::new(&dense(rig.device()), 4, |builder| builder.host_budget(1 << 16));
+        let ((mut parent, _), stream) =
+            (engine.prefill(&text(1, 8)).unwrap(), engine.stream.clone());
+        let mut child = parent.fork(8, &stream).unwrap();
+        engine.publish(&mut parent, &text(1, 8));
+        drop(parent);
+        engine.cache.settle().unwrap();
+        let _ = engine.serve(&text(2, 8));
+        let elsewhere = rig.device().stream().unwrap();
+        let (mut other, _) = engine
+            .cache
+            .lookup(&engine.scope, &[])
+            .unwrap()
+            .into_table(Place::NONE, &elsewhere)
+            .unwrap();
+        other.grow(4, &elsewhere).unwrap();
+        child.truncate(5, &stream).unwrap();
+        engine.run(&child, &[text(1, 5), text(3, 3)].concat(), 5);
+        drop((child, other));
+        engine.cache.settle().unwrap();
+        assert_eq!((engine.serve(&text(1, 9)), engine.cache.stats().checksum_failures), (8, 0));
+    }
+}
+
+#[test]
+fn a_fork_of_a_restore_that_then_fails_is_cut_and_never_lengthened() {
+    let mut engine = PagedEngine::new(&dense(&Device::cpu()), 8, |builder| builder);
+    engine.serve(&text(1, 12));
+    let lease = engine.cache.lookup(&engine.scope, &text(1, 13)).unwrap();
+    assert!(lease.flip_bit(2, 0).unwrap());
+    let (mut table, restored) = lease.into_table(Place::NONE, &engine.stream).unwrap();
+    let mut forks = [4, 12].map(|tokens| table.fork(tokens, &engine.stream).unwrap());
+    assert_eq!(restored.wait().unwrap().tokens(), 8);
+    forks.iter_mut().for_each(|fork| fork.grow(0, &engine.stream).unwrap());
+    assert_eq!(forks.each_ref().map(|fork| (fork.tokens(), fork.blocks().len())), [(4, 1), (8, 2)]);
+}
+
+#[test]
+fn a_tenant_whose_parked_pages_are_over_its_quota_goes_on() {
+    let mut engine = PagedEngine::new(&dense(&Device::cpu()), 20, |builder| {
+        builder.host_budget(8 * 256).tenant_share(0.3)
+    });
+    let table = engine.started(&text(1, 16));
+    let parked = engine.parked(table, 16);
+    drop(engine.prefill(&text(2, 80)).unwrap());
+    engine.cache.settle().unwrap();
+    let table = engine.started(&text(3, 4));
+    let _also_parked = engine.parked(table, 4);
+    assert_eq!(engine.resume(parked, &text(1, 17)).unwrap().1, 16);
+}
+
+#[test]
+fn a_probe_does_not_wait_for_a_publish_that_has_landed() {
+    let mut engine = PagedEngine::new(&dense(&Device::cpu()), 8, |builder| builder);
+    let (mut table, _) = engine.prefill(&text(1, 13)).unwrap();
+    let _held = table.publish(&text(1, 13), Place::NONE, &engine.stream).unwrap();
+    assert_eq!(engine.cache.probe(&engine.scope, &text(1, 13)).unwrap().tokens(), 12);
 }

@@ -71,6 +71,21 @@ on_every_backend! {
         assert_eq!(engine.store(&text(1, 16), &[0, 4, 5, 6]).unwrap().tokens(), 16);
     }
 
+    fn each_memory_that_one_lease_was_restored_into_is_guarded(rig) {
+        let mut engine = Blocks::new(rig);
+        let mut lease = engine.cache.lookup(&engine.scope, &text(1, 16)).unwrap();
+        assert!(lease.flip_bit(1, 0).unwrap());
+        let state = Blocks::state(&engine.cache, &mut engine.root);
+        drop(lease.restore(state.blocks(&[0, 1, 2, 3]), &engine.stream).unwrap());
+        engine.cache.settle().unwrap();
+        lease.truncate(usize::MAX);
+        assert!(!lease.restore_and_wait(state.blocks(&[4, 5, 6, 7]), &engine.stream).unwrap().failed());
+        assert!(matches!(lease.store(&text(1, 16), state.blocks(&[0, 1, 2, 3]), &engine.stream), Err(Error::Unverified)));
+        drop(state);
+        assert!(matches!(engine.store(&text(1, 16), &[0, 1, 2, 3]), Err(Error::Unverified)));
+        assert_eq!(engine.store(&text(1, 16), &[4, 5, 6, 7]).unwrap().tokens(), 16);
+    }
+
     fn the_next_owner_of_a_cancelled_requests_blocks_is_stored(rig) {
         let mut engine = Blocks::new(rig);
         engine.restore(&text(1, 16), &[0, 1, 2, 3], Some(0));

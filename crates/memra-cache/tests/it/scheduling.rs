@@ -173,7 +173,7 @@ proptest! {
         (seed, blocks, host) in (0..4u64, 2..20usize, 0..40u64),
         (share, policy) in (prop::sample::select(vec![0.3, 1.0, 1.0]), prop::sample::select(vec![Eviction::Adaptive, Eviction::Lru])),
         write_ahead in prop::sample::select(vec![0, 1024, u64::MAX]),
-        steps in prop::collection::vec(step(), 1..60),
+        steps in prop::collection::vec(step(), 1..150),
     ) {
         let rig = Rig::simulated(seed);
         let engine = PagedEngine::new(&dense(rig.device()), blocks, |builder| {

@@ -66,12 +66,13 @@ impl Runtime {
             rules.needs_checkpoint && (!rules.paged || engine.has_checkpoint_planes());
 
         let mut index = tiers.lock_last();
-        let start = match &mut cursor {
-            Some(cursor) if cursor.clears != self.clears() => Err(()),
-            Some(cursor) => cursor.start(&index, pages),
-            None => Ok(None),
-        };
-        let Ok(start) = start else { return Ok(Outcome::Done(Stored::default())) };
+        if let Some(cursor) = &mut cursor {
+            cursor.review(&index, engine.pool.map_or(&[], |(_, blocks)| blocks));
+            if cursor.clears != Some(self.clears()) {
+                return Ok(Outcome::Done(Stored::default()));
+            }
+        }
+        let start = cursor.as_mut().and_then(|cursor| cursor.start(&index, pages));
         if cursor.is_some()
             && checkpoint.is_none()
             && start.map_or(0, |page| index.depth(page)) == pages

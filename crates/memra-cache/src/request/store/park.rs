@@ -26,7 +26,7 @@ impl Runtime {
         let (engine, streams) =
             (self.tiers.memory.engine(place, None)?, self.tiers.devices.streams(streams)?);
         let dependencies =
-            self.check_sound(self.guards.dependencies(scope, &[], position, &engine))?;
+            self.check_sound(self.guards.dependencies(scope, &[], position, &engine, None))?;
         self.park_after(None, scope, position, engine, &streams, dependencies)
     }
 

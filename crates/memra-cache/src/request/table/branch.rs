@@ -15,6 +15,10 @@ impl BlockTable {
     /// The two share the full blocks, published or not, which are read-only from now on. A partial
     /// block is copied, behind the work on `streams`. Planes outside the pool are the engine's to
     /// copy. A fork is not a lookup, and no quota limits it. After an error nothing has changed.
+    ///
+    /// The rows kept must be right for both. With a [lookahead](crate::Layout::lookahead), that means
+    /// forking so many tokens before the two differ. If the table's restore has not verified yet and
+    /// then fails, both are cut by their next [`grow`](Self::grow).
     pub fn fork(&mut self, tokens: usize, streams: impl AsRef<[Stream]>) -> Result<Self> {
         let streams = self.prepare(tokens, streams.as_ref())?;
         let (rules, full) = (self.runtime.rules, tokens / self.page_tokens());
@@ -43,16 +47,20 @@ impl BlockTable {
     ///
     /// If that ends inside a block that is shared or published, the block is replaced by a copy,
     /// made behind the work on `streams`, so read [`blocks`](Self::blocks) again. After an error,
-    /// such as [`Error::NoRoom`] for that copy, nothing has changed.
+    /// such as [`Error::NoRoom`] for that copy, nothing has changed. With a lookahead, cut so many
+    /// tokens before the first that was rejected, since those rows saw it.
     pub fn truncate(&mut self, tokens: usize, streams: impl AsRef<[Stream]>) -> Result<()> {
         let streams = self.prepare(tokens, streams.as_ref())?;
         let (full, blocks) = (tokens / self.page_tokens(), tokens.div_ceil(self.page_tokens()));
-        let is_writable = |block: usize| {
-            block >= self.cursor.pinned_pages
-                && self.runtime.tiers.lock().is_writable(self.blocks[block])
-        };
-        let copy = (full < blocks && !is_writable(full))
-            .then(|| self.copy_block(full, &streams))
+        let partial = self.blocks[..blocks].get(full).copied();
+        let own = partial.filter(|_| full >= self.cursor.pinned_pages);
+        let writable = own.and_then(|block| self.runtime.tiers.lock().writable_after(block));
+        if let Some(moves) = &writable {
+            wait_for(&streams, &self.runtime.tiers.after_moves(moves)?)?;
+        }
+        let copy = partial
+            .filter(|_| writable.is_none())
+            .map(|_| self.copy_block(full, &streams))
             .transpose()?;
         self.cut(tokens, if copy.is_some() { full } else { blocks });
         self.blocks.extend(copy.into_iter().flat_map(Holds::into_frames));
@@ -83,7 +91,7 @@ impl BlockTable {
             && let Some(theirs) = index.block_of(page)
         {
             let ours = &mut self.blocks[self.cursor.pinned_pages];
-            // A block that is still being written, or that a move has not been checked in, must wait.
+            // Their block may still be being written, or have been promoted and not yet verified.
             if theirs != *ours && !index.is_verified(page) {
                 break;
             }
@@ -113,6 +121,7 @@ impl BlockTable {
             return Err(Error::PastTheEnd { tokens, len: self.tokens });
         }
         self.streams.add(&streams);
+        self.cursor.review(&self.runtime.tiers.lock(), &self.blocks);
         Ok(streams)
     }
 

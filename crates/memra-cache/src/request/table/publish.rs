@@ -19,7 +19,7 @@ impl BlockTable {
     /// first time, and after that only with the first and last 256 tokens that it has published.
     ///
     /// Where another request has published the same page first, the table keeps its own block until
-    /// it is told to [`merge`](Self::merge).
+    /// it is told to [`merge`](Self::merge). Until then, each new page costs about a lookup.
     pub fn publish<'a>(
         &mut self,
         tokens: &[u32],
@@ -48,6 +48,7 @@ impl BlockTable {
         let streams = tiers.devices.streams(streams.as_ref())?;
         self.check_covers(position)?;
         self.streams.add(&streams);
+        self.cursor.review(&tiers.lock(), &self.blocks);
         let engine = tiers.memory.engine(place.into(), Some(&self.blocks))?;
         self.runtime.park_after(
             Some(&self.cursor),
