@@ -28,7 +28,9 @@ pub use handoff::{Export, Exported, Import, Imported, Skip};
 pub use index::{CacheEvent, CacheEvents, Change, Eviction, Parent, Refusals, Tier, TierStats};
 pub use memory::{Arrangement, Place, Pool, State};
 pub use model::{Attention, Checkpoint, Layout, Metadata, Model, Plane, Scope, Value};
-pub use planner::Planner;
+#[cfg(feature = "model-config")]
+pub use model::{ConfigError, Heads, ModelConfig, ModelLayer, Recurrent};
+pub use planner::{CheckpointPlanner, CheckpointSizes, PlannedRequest, Planner};
 pub use request::{
     AuditDigest, BlockTable, Layers, Lease, Prefetch, Probe, RestoreBatch, Restored, Stored, Ticket,
 };

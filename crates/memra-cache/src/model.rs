@@ -2,12 +2,16 @@
 //! can use. Nothing here knows where state is kept.
 
 mod checkpoint;
+#[cfg(feature = "model-config")]
+mod config;
 mod hit;
 mod key;
 mod layout;
 mod scope;
 
 pub use checkpoint::{Checkpoint, Metadata, Value};
+#[cfg(feature = "model-config")]
+pub use config::{ConfigError, Heads, ModelConfig, ModelLayer, Recurrent};
 pub(crate) use hit::{Choice, HitRules};
 pub(crate) use key::{Key, OwnedKey, Prompt, Role};
 pub use layout::{Attention, Layout, Plane};

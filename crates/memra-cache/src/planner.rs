@@ -1,7 +1,10 @@
 //! The cache's own index and policies, with no bytes behind them.
 
+mod checkpoints;
+
 use std::time::Duration;
 
+pub use checkpoints::{CheckpointPlanner, CheckpointSizes, PlannedRequest};
 use memra_pinned::Checksum;
 
 use crate::index::{
@@ -14,7 +17,8 @@ use crate::{Error, Eviction, Layout, Model, Result, Scope};
 
 /// Tells how many tokens a tier of some size would hit, for deciding how much memory to buy.
 ///
-/// Requests run one at a time. Each is looked up, and then its whole pages are stored.
+/// Requests run one at a time. Each is looked up, and then its whole pages are stored. For a model
+/// with windows or recurrent layers, use a [`CheckpointPlanner`].
 ///
 /// ```
 /// use memra_cache::{Eviction, Planner};
@@ -64,10 +68,7 @@ impl Planner {
     }
 
     fn with_policy(pages: usize, page_tokens: usize, policy: Box<dyn Policy>) -> Result<Self> {
-        Error::check_limit("the page size in tokens", page_tokens, Layout::MAX_PAGE_TOKENS)?;
-        if page_tokens == 0 {
-            return Err(Error::Configuration("a page needs a token or more".into()));
-        }
+        check_page_tokens(page_tokens)?;
         let tier =
             TierPlan { frames: Grid::frames_in(pages as u64, 1), budget: pages as u64, policy };
         let page_cost = Cost { frames: ByTier([1; 2]), bytes: 1 };
@@ -130,4 +131,12 @@ impl Planner {
         index.unpin(last);
         (found.pages, cached)
     }
+}
+
+fn check_page_tokens(page_tokens: usize) -> Result<()> {
+    Error::check_limit("the page size in tokens", page_tokens, Layout::MAX_PAGE_TOKENS)?;
+    if page_tokens == 0 {
+        return Err(Error::Configuration("a page needs a token or more".into()));
+    }
+    Ok(())
 }

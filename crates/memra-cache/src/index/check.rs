@@ -15,9 +15,9 @@ impl Index {
             node.parks > 0 && node.is_in(Tier::Device) && !node.is_in(Tier::Host)
         });
         let frames = |tier| move |(id, _)| u64::from(self.cost(id).frames[tier]);
-        assert_eq!(self.promised_host_frames, promised.map(frames(Tier::Host)).sum());
+        assert_eq!(self.promised_host_frames, promised.map(frames(Tier::Host)).sum::<u64>());
         let outgoing = self.nodes().filter(|(_, node)| node.standing != Standing::Active);
-        assert_eq!(self.ahead.frames, outgoing.map(frames(Tier::Device)).sum());
+        assert_eq!(self.ahead.frames, outgoing.map(frames(Tier::Device)).sum::<u64>());
         self.check_tier(Tier::Host);
         self.check_tier(Tier::Device)
     }
@@ -71,7 +71,7 @@ impl Index {
         for (id, node) in self.nodes() {
             let Some(first) = node.frames[tier].first() else { continue };
             let (cost, frames) = (self.cost(id), node.frames[tier].count());
-            assert_eq!(frames, cost.frames[tier].into());
+            assert_eq!(frames, u64::from(cost.frames[tier]));
             // This panics if a frame is free, or another entry's.
             node.frames[tier].clone().give_back(&mut free);
             let counts = |child: &Node| {
@@ -108,7 +108,10 @@ impl Index {
             loose += hold.frames.count();
         }
         assert_eq!(free.free() as u64, self.capacity(tier), "frames are lost");
-        assert_eq!(self.tiers[tier].evictable_frames, totals.values().map(|total| total[3]).sum());
+        assert_eq!(
+            self.tiers[tier].evictable_frames,
+            totals.values().map(|total| total[3]).sum::<u64>()
+        );
         assert_eq!(self.counters.tiers[tier].entries, entries);
         for tenant in self.tenants.ids() {
             let account = &self.tenants[tenant];

@@ -1,17 +1,17 @@
 //! `plan`: hit ratios by size and policy, from the cache's own index.
 
 mod chart;
+mod workload;
 
 use std::io::Write;
 use std::path::PathBuf;
 
 use anyhow::{Context, Result, ensure};
-use memra_cache::{Eviction, Planner};
 use serde_json::json;
 
-use crate::model_config::TokenSize;
-use crate::trace::{self, Request};
-use crate::{Policy, percent, progress, size};
+use crate::model_config::{ModelFlags, ModelSizes, charged_token_bytes};
+use crate::{Policy, percent, progress, size, trace};
+use workload::Workload;
 
 #[derive(Debug, clap::Args)]
 pub(crate) struct Options {
@@ -24,7 +24,7 @@ pub(crate) struct Options {
     #[arg(long, value_name = "SIZE,..", value_delimiter = ',', value_parser = size::parse, conflicts_with = "pages")]
     sizes: Vec<u64>,
     #[command(flatten)]
-    token_size: TokenSize,
+    model: ModelFlags,
     /// Tokens in a page.
     #[arg(long, value_name = "N", default_value_t = 512, value_parser = clap::value_parser!(u32).range(1..=1 << 20))]
     page_tokens: u32,
@@ -42,6 +42,7 @@ pub(crate) struct Options {
 /// Hit tokens for each capacity and policy.
 struct Plan<'a> {
     options: &'a Options,
+    model: ModelSizes,
     page_bytes: Option<u64>,
     prompt_tokens: u64,
     /// A capacity in pages, with a figure for each policy.
@@ -49,14 +50,24 @@ struct Plan<'a> {
 }
 
 pub(crate) fn run(options: &Options, out: &mut impl Write) -> Result<()> {
+    let (model, page_tokens) = (options.model.read()?, options.page_tokens as usize);
     let page_bytes =
-        options.token_size.bytes()?.map(|bytes| bytes * u64::from(options.page_tokens));
+        model.token_bytes.map(|bytes| charged_token_bytes(bytes, page_tokens) * page_tokens as u64);
     ensure!(
         options.sizes.is_empty() || page_bytes.is_some(),
         "--sizes needs --model-config or --bytes-per-token"
     );
+    ensure!(
+        model.state_bytes() == 0 || page_bytes.is_some(),
+        "--checkpoint-bytes needs --model-config or --bytes-per-token"
+    );
+    ensure!(
+        options.pages.is_empty() || model.token_bytes != Some(0),
+        "this model keeps only checkpoints, so give its capacities with --sizes, not --pages"
+    );
+    model.introduce(options.json, out)?;
     let requests = options.source.read()?;
-    let workload = Workload::new(&requests, options.page_tokens as usize);
+    let workload = Workload::new(&requests, page_tokens, page_bytes, model.state_bytes());
     let sizes = options.sizes.iter().map(|size| (size / page_bytes.unwrap_or(1)) as usize);
     let mut capacities: Vec<usize> =
         options.pages.iter().map(|&pages| pages as usize).chain(sizes).collect();
@@ -77,6 +88,7 @@ pub(crate) fn run(options: &Options, out: &mut impl Write) -> Result<()> {
 
     let plan = Plan {
         options,
+        model,
         page_bytes,
         prompt_tokens: requests.iter().map(|request| request.len as u64).sum(),
         rows,
@@ -97,7 +109,14 @@ impl Plan<'_> {
     fn write_json(&self, out: &mut impl Write) -> Result<()> {
         for (column, policy) in self.options.policy.iter().enumerate() {
             for (pages, hits) in &self.rows {
-                let point = json!({"policy": policy.name(), "pages": pages, "prompt_tokens": self.prompt_tokens, "hit_tokens": hits[column]});
+                let point = json!({
+                    "policy": policy.name(),
+                    "pages": pages,
+                    "prompt_tokens": self.prompt_tokens,
+                    "hit_tokens": hits[column],
+                    "bytes_per_token": self.model.token_bytes,
+                    "state_bytes": self.model.state_bytes(),
+                });
                 writeln!(out, "{point}")?;
             }
         }
@@ -134,61 +153,12 @@ impl Plan<'_> {
                 cells.iter().map(|cell| format!("{cell:>12}")).collect::<String>()
             )?;
         }
+        if self.model.state_bytes() > 0 && self.options.policy.contains(&Policy::Optimal) {
+            writeln!(
+                out,
+                "\n`optimal` is a loose bound here: it has a free checkpoint at every page."
+            )?;
+        }
         Ok(())
-    }
-}
-
-/// The requests, with one token standing for each `step` that always go together.
-struct Workload<'a> {
-    requests: &'a [Request],
-    step: usize,
-    page_tokens: usize,
-}
-
-impl<'a> Workload<'a> {
-    fn new(requests: &'a [Request], page_tokens: usize) -> Self {
-        // A grain is a power of two.
-        let step = requests
-            .first()
-            .map_or(1, |request| request.grain)
-            .min(1 << page_tokens.trailing_zeros());
-        Self { requests, step, page_tokens }
-    }
-
-    fn hit_tokens(&self, pages: usize, policy: Policy) -> Result<u64> {
-        let page = self.page_tokens / self.step;
-        let mut planner = match policy.eviction() {
-            Some(eviction) => Planner::new(pages, page, eviction)?,
-            None => Planner::optimal(
-                pages,
-                page,
-                self.requests.iter().map(|request| (&*request.tenant, request.tokens(self.step))),
-            )?,
-        };
-        // As in the cache, a wholly cached prompt still has its last token to compute.
-        let hits = self
-            .requests
-            .iter()
-            .map(|request| self.play(&mut planner, request).min(request.len.saturating_sub(1)));
-        Ok(hits.map(|tokens| tokens as u64).sum())
-    }
-
-    fn play(&self, planner: &mut Planner, request: &Request) -> usize {
-        planner.request(
-            &request.tenant,
-            &request.tokens(self.step),
-            request.reply_tokens,
-            request.arrival,
-        ) * self.step
-    }
-
-    /// Powers of two, up to room for every distinct page.
-    fn sweep(&self) -> Result<Vec<usize>> {
-        let mut unbounded = Planner::new(usize::MAX, self.page_tokens / self.step, Eviction::Lru)?;
-        let new_pages = |request: &Request| {
-            (request.len - self.play(&mut unbounded, request)) / self.page_tokens
-        };
-        let everything = self.requests.iter().map(new_pages).sum::<usize>().next_power_of_two();
-        Ok((0..9).rev().map(|halvings| everything >> halvings).filter(|&pages| pages > 0).collect())
     }
 }

@@ -17,7 +17,7 @@ use anyhow::{Context, Result, bail, ensure};
 use memra_cache::{Cache, Model, RedisStore, RemoteStore, Tier};
 use memra_core::Device;
 
-use crate::model_config::TokenSize;
+use crate::model_config::{ModelFlags, charged_token_bytes};
 use crate::{Policy, percent, progress, size, trace};
 use batching::Scheduler;
 use engine::Engine;
@@ -44,17 +44,15 @@ pub(crate) struct Options {
     /// steps and preemption, and report how long cache calls hold its scheduler.
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u16).range(1..=4096))]
     concurrency: Option<u16>,
-    /// The kind of model. Hybrid and latent ones hit only at checkpoints.
-    #[arg(long, value_enum, default_value_t = planes::Kind::Dense)]
-    layout: planes::Kind,
+    /// The kind of model. Hybrid and latent ones hit only at checkpoints, whose size is that of 1,024
+    /// tokens unless it is given [default: hybrid if a checkpoint has a size, or else dense].
+    #[arg(long, value_enum)]
+    layout: Option<planes::Kind>,
     /// Tokens in a page.
     #[arg(long, value_name = "N", default_value_t = 512)]
     page_tokens: usize,
     #[command(flatten)]
-    token_size: TokenSize,
-    /// The size of a checkpoint [default: that of 1,024 tokens].
-    #[arg(long, value_name = "SIZE", value_parser = size::parse)]
-    checkpoint_bytes: Option<u64>,
+    model: ModelFlags,
     /// The device tier's budget, which is a paged engine's pool.
     #[arg(long, value_name = "SIZE", value_parser = size::parse, default_value = "64MiB")]
     device_cache: u64,
@@ -89,11 +87,19 @@ pub(crate) fn run(options: &Options, out: &mut impl Write) -> Result<()> {
         .policy
         .eviction()
         .context("only `plan` can run the optimal policy, which needs the future")?;
-    let token_bytes = options.token_size.bytes()?.unwrap_or(DEFAULT_TOKEN_BYTES);
-    let checkpoint_bytes = options.checkpoint_bytes.unwrap_or(1024 * token_bytes);
+    let sizes = options.model.read()?;
+    sizes.introduce(options.json, out)?;
+    let token_bytes = sizes.token_bytes.unwrap_or(DEFAULT_TOKEN_BYTES);
+    let checkpoint_bytes = sizes.checkpoint_bytes.unwrap_or(1024 * token_bytes);
+    let implied = if sizes.state_bytes() > 0 { planes::Kind::Hybrid } else { planes::Kind::Dense };
+    let kind = options.layout.unwrap_or(implied);
+    ensure!(
+        token_bytes > 0 || kind != planes::Kind::Dense,
+        "this model keeps only checkpoints, so its --layout cannot be dense"
+    );
+    let row_bytes = charged_token_bytes(token_bytes, options.page_tokens);
     let device = open_device(&options.device)?;
-    let planes =
-        Planes::new(&device, options.layout, options.page_tokens, token_bytes, checkpoint_bytes)?;
+    let planes = Planes::new(&device, kind, options.page_tokens, row_bytes, checkpoint_bytes)?;
     let requests = options.source.read()?;
     let decoded = |request: &trace::Request| {
         options.concurrency.map_or(0, |_| request.reply_tokens.min(LONGEST_REPLY))
@@ -183,6 +189,7 @@ pub(crate) fn run(options: &Options, out: &mut impl Write) -> Result<()> {
     }
     let report = Report {
         options,
+        kind,
         device: describe(&device)?,
         token_bytes,
         requests: requests.len() as u64,

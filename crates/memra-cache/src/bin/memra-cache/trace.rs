@@ -11,7 +11,6 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 pub(crate) use lines::plain_text;
-pub(crate) use parse::whole_number;
 
 /// How many tokens one of a Mooncake trace's `hash_ids` stands for.
 const BLOCK_TOKENS: usize = 512;

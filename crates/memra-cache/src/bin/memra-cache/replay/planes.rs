@@ -1,6 +1,6 @@
 //! A layout of each kind, with a given number of bytes for a token.
 
-use anyhow::{Result, ensure};
+use anyhow::Result;
 use memra_cache::{Layout, Plane};
 use memra_core::{DType, Device};
 
@@ -38,7 +38,6 @@ impl Planes {
         token_bytes: u64,
         checkpoint_bytes: u64,
     ) -> Result<Self> {
-        ensure!(checkpoint_bytes <= 64 << 30, "a checkpoint is over the limit of 64 GiB");
         let pools_keys = kind == Kind::Latent && page_tokens.is_multiple_of(POOLED_TOKENS);
         let index_bytes = if pools_keys { token_bytes / 8 } else { 0 };
         let mut groups = vec![Group::new(token_bytes - index_bytes, Some(1))];

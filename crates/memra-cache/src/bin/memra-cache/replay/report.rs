@@ -6,11 +6,13 @@ use serde_json::{Map, Value, json};
 use super::Options;
 use super::batching::Scheduling;
 use super::calls::Percentiles;
+use super::planes::Kind;
 use crate::percent;
 use crate::size::{bytes, count};
 
 pub(super) struct Report<'a> {
     pub(super) options: &'a Options,
+    pub(super) kind: Kind,
     pub(super) device: String,
     pub(super) token_bytes: u64,
     pub(super) requests: u64,
@@ -63,8 +65,7 @@ impl Report<'_> {
 impl fmt::Display for Report<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Self { options, device, stats, seconds, .. } = self;
-        let kind =
-            format!("{:?} engine, {:?} model", options.engine, options.layout).to_lowercase();
+        let kind = format!("{:?} engine, {:?} model", options.engine, self.kind).to_lowercase();
         writeln!(
             f,
             "Replayed {} requests from {} on {device} in {seconds:.1} s",
