@@ -6,7 +6,10 @@ use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Output};
 
-use memra_cache::{ConfigError, ModelConfig, ModelLayer};
+use memra_cache::{
+    CheckpointPlanner, CheckpointSizes, ConfigError, Eviction, ModelConfig, ModelLayer,
+    PlannedRequest,
+};
 use memra_core::{DType, Device};
 use serde_json::{Value, json};
 
@@ -257,4 +260,29 @@ fn plan_and_replay_agree_on_models_with_checkpoints() {
         // The tier is small enough to evict, and large enough to hit.
         assert!(planned > 1.0 && planned + 1.0 < share("plan --sizes 4GiB"), "{policy}: {planned}");
     }
+}
+
+#[test]
+fn plan_finds_and_marks_the_memory_that_reaches_most_hits() {
+    // Ten prompts of one 1 MiB page come round twice, and LRU hits none until it holds all ten.
+    let row = |id: u32| json!({"input_length": 513, "hash_ids": [id % 10, 100 + id]}).to_string();
+    let trace = (0..20).map(row).collect::<Vec<_>>().join("\n");
+    let chart = tempfile::NamedTempFile::new().unwrap();
+    let plan = "plan trace.jsonl --policy lru --sizes 2MiB --bytes-per-token 2KiB --chart";
+    let plan = format!("{plan} {}", chart.path().display());
+    let table =
+        String::from_utf8(run(&plan, &json!({}), &[("trace.jsonl", &trace)]).stdout).unwrap();
+    assert!(table.contains("never evicts hits 49.90%"), "{table}");
+    assert!(table.contains("90% of those hits take 10 MiB of host memory (lru)"), "{table}");
+    assert!(fs::read_to_string(chart).unwrap().contains("99% of possible hits: 10 MiB"));
+}
+
+#[test]
+fn a_budget_of_more_frames_than_a_tier_can_have_is_all_used() {
+    let sizes = CheckpointSizes { page_tokens: 1, page_bytes: 4096, checkpoint_bytes: 1 << 40 };
+    let mut planner = CheckpointPlanner::new(16 << 40, sizes, Eviction::Lru).unwrap();
+    for first in 0..15 {
+        assert_eq!(planner.request(&PlannedRequest::new("", &[first])), 0);
+    }
+    assert_eq!(planner.request(&PlannedRequest::new("", &[0, 1])), 1);
 }

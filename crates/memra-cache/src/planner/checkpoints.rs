@@ -91,7 +91,12 @@ impl CheckpointPlanner {
         check_page_tokens(page_tokens)?;
         Error::check_limit("a checkpoint's size in bytes", checkpoint_bytes as usize, 1 << 40)?;
         let layout = layout_of(page_bytes)?;
-        let grid = Grid::new(&layout, false);
+        let mut grid = Grid::new(&layout, false);
+        // A tier has only so many frames, so a budget beyond them is cut more coarsely.
+        while u64::from(Grid::frames_in(budget, grid.host_frame)) < budget / grid.host_frame {
+            grid.host_frame *= 2;
+            grid.page_cost.frames.0 = grid.page_cost.frames.0.map(|frames| frames.div_ceil(2));
+        }
         let frames = Grid::frames_in(budget, grid.host_frame);
         let tier = TierPlan {
             frames,

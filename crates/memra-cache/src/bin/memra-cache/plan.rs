@@ -1,6 +1,7 @@
 //! `plan`: hit ratios by size and policy, from the cache's own index.
 
 mod chart;
+mod targets;
 mod workload;
 
 use std::io::Write;
@@ -11,6 +12,7 @@ use serde_json::json;
 
 use crate::model_config::{ModelFlags, ModelSizes, charged_token_bytes};
 use crate::{Policy, percent, progress, size, trace};
+use targets::Targets;
 use workload::Workload;
 
 #[derive(Debug, clap::Args)]
@@ -47,6 +49,7 @@ struct Plan<'a> {
     prompt_tokens: u64,
     /// A capacity in pages, with a figure for each policy.
     rows: Vec<(usize, Vec<u64>)>,
+    targets: Option<Targets>,
 }
 
 pub(crate) fn run(options: &Options, out: &mut impl Write) -> Result<()> {
@@ -83,7 +86,15 @@ pub(crate) fn run(options: &Options, out: &mut impl Write) -> Result<()> {
             .map(|&policy| workload.hit_tokens(pages, policy).inspect(|_| bar.inc(1)));
         Ok((pages, hits.collect::<Result<_>>()?))
     };
-    let rows = capacities.into_iter().map(row).collect::<Result<_>>()?;
+    let rows: Vec<(usize, Vec<u64>)> = capacities.into_iter().map(row).collect::<Result<_>>()?;
+    let shows_targets = page_bytes.is_some() && (!options.json || options.chart.is_some());
+    let find_targets = |column: usize| {
+        bar.set_message("finding the sizes that reach most hits");
+        let known = rows.iter().map(|(pages, hits)| (*pages, hits[column])).collect();
+        Targets::find(&workload, options.policy[column], known)
+    };
+    let targets = target_column(&options.policy).filter(|_| shows_targets).map(find_targets);
+    let targets = targets.transpose()?;
     bar.finish_and_clear();
 
     let plan = Plan {
@@ -92,6 +103,7 @@ pub(crate) fn run(options: &Options, out: &mut impl Write) -> Result<()> {
         page_bytes,
         prompt_tokens: requests.iter().map(|request| request.len as u64).sum(),
         rows,
+        targets,
     };
     if options.json {
         plan.write_json(out)?
@@ -105,7 +117,18 @@ pub(crate) fn run(options: &Options, out: &mut impl Write) -> Result<()> {
     Ok(())
 }
 
+/// The cache's default policy if it was asked for, or else the first that a cache can run.
+fn target_column(policies: &[Policy]) -> Option<usize> {
+    let adaptive = policies.iter().position(|&policy| policy == Policy::Adaptive);
+    adaptive.or_else(|| policies.iter().position(|policy| policy.eviction().is_some()))
+}
+
 impl Plan<'_> {
+    /// The size of so many pages, if a page's is known.
+    fn memory(&self, pages: usize) -> Option<String> {
+        self.page_bytes.map(|bytes| size::bytes(bytes.saturating_mul(pages as u64)))
+    }
+
     fn write_json(&self, out: &mut impl Write) -> Result<()> {
         for (column, policy) in self.options.policy.iter().enumerate() {
             for (pages, hits) in &self.rows {
@@ -138,8 +161,7 @@ impl Plan<'_> {
                 .collect::<Vec<_>>(),
         ];
         for (pages, hits) in &self.rows {
-            let memory =
-                self.page_bytes.map(|bytes| size::bytes(bytes.saturating_mul(*pages as u64)));
+            let memory = self.memory(*pages);
             let shares =
                 hits.iter().map(|&hit| format!("{:.2}%", percent(hit, self.prompt_tokens)));
             lines.push(
@@ -158,6 +180,17 @@ impl Plan<'_> {
                 out,
                 "\n`optimal` is a loose bound here: it has a free checkpoint at every page."
             )?;
+        }
+        self.write_targets(out)
+    }
+
+    fn write_targets(&self, out: &mut impl Write) -> Result<()> {
+        let Some(Targets { policy, possible, sizes }) = &self.targets else { return Ok(()) };
+        let share = percent(*possible, self.prompt_tokens);
+        writeln!(out, "\nA cache that never evicts hits {share:.2}%.")?;
+        for &(target, pages) in sizes {
+            let (memory, policy) = (self.memory(pages).unwrap_or_default(), policy.name());
+            writeln!(out, "{target}% of those hits take {memory} of host memory ({policy}).")?;
         }
         Ok(())
     }

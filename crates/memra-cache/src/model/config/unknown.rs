@@ -14,7 +14,7 @@ const SIGNS: &[&str] = &[
     "index_", "indexer", "sparse_att", "sparse_config", "block_config", "block_type", "layer_type",
     "per_layer", "pattern", "attn_layer", "attention_layer", "attn_type", "attention_type",
     "full_att", "attn_config", "cross_att", "encoder_decoder", "kv_", "_kv", "key_value",
-    "query_group", "head_dim", "head_size", "use_cla", "loop", "ut_steps",
+    "query_group", "head_dim", "head_size", "use_cla", "loop", "ut_steps", "cycles", "dim_head",
 ];
 /// A setting with one of these in its name has no bearing on the state.
 const HARMLESS: &[&str] = &[

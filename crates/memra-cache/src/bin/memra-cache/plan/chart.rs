@@ -15,7 +15,9 @@ pub(super) fn draw(plan: &Plan<'_>) -> String {
     let mut rows: Vec<_> = plan.rows.iter().collect();
     rows.sort();
     let log = |pages: usize| (pages.max(1) as f64).log2();
-    let (least, most) = (log(rows[0].0), log(rows[rows.len() - 1].0));
+    let marks = plan.targets.as_ref().map_or(&[][..], |targets| &targets.sizes);
+    let sizes = || rows.iter().map(|row| row.0).chain(marks.iter().map(|mark| mark.1));
+    let (least, most) = (log(sizes().min().unwrap_or(0)), log(sizes().max().unwrap_or(0)));
     let x = |pages| {
         LEFT + (RIGHT - LEFT)
             * if most > least { (log(pages) - least) / (most - least) } else { 0.5 }
@@ -61,6 +63,15 @@ pub(super) fn draw(plan: &Plan<'_>) -> String {
         "middle",
         &format!("Cache size, {unit} (log scale)"),
     ));
+
+    for (&(target, pages), height) in marks.iter().zip([BOTTOM - 26.0, BOTTOM - 8.0]) {
+        let (x, memory) = (x(pages), plan.memory(pages).unwrap_or_default());
+        svg.push(format!(
+            r##"<path d="M{x:.1} {TOP}V{BOTTOM}" stroke="#333" stroke-dasharray="2 3"/>"##
+        ));
+        let (beside, anchor) = if x > WIDTH / 2.0 { (x - 5.0, "end") } else { (x + 5.0, "start") };
+        svg.push(text(beside, height, anchor, &format!("{target}% of possible hits: {memory}")));
+    }
 
     for (column, &policy) in plan.options.policy.iter().enumerate() {
         let (color, dashes) = style(policy);

@@ -76,8 +76,14 @@ impl<'a> Workload<'a> {
         self.requests.iter().map(play).sum()
     }
 
-    /// Powers of two, up to room for every distinct page and every checkpoint.
+    /// Powers of two, up to room for everything.
     pub(super) fn sweep(&self) -> Result<Vec<usize>> {
+        let everything = self.everything()?;
+        Ok((0..9).rev().map(|halvings| everything >> halvings).filter(|&pages| pages > 0).collect())
+    }
+
+    /// A power of two of pages that has room for every distinct page and every checkpoint.
+    pub(super) fn everything(&self) -> Result<usize> {
         let mut unbounded = Planner::new(usize::MAX, self.page_tokens / self.step, Eviction::Lru)?;
         let checkpoint_pages =
             self.checkpoints.map_or(0, |sizes| sizes.checkpoint_bytes.div_ceil(sizes.page_bytes));
@@ -86,8 +92,7 @@ impl<'a> Workload<'a> {
             (request.len - self.play(&mut unbounded, request)) / self.page_tokens
                 + 2 * checkpoint_pages as usize
         };
-        let everything = self.requests.iter().map(new_pages).sum::<usize>().next_power_of_two();
-        Ok((0..9).rev().map(|halvings| everything >> halvings).filter(|&pages| pages > 0).collect())
+        Ok(self.requests.iter().map(new_pages).sum::<usize>().next_power_of_two())
     }
 }
 
