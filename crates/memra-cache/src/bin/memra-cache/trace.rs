@@ -1,42 +1,67 @@
 //! Requests to play: read from a file, or generated.
 
+mod block_size;
 mod chats;
+mod compression;
+mod json;
 mod lines;
 mod parse;
+mod prompt;
+mod sessions;
+mod time_unit;
+mod timeline;
 
 use std::fs::File;
-use std::io::{self, BufRead, BufReader};
+use std::io::{self, Read};
 use std::path::PathBuf;
+use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 pub(crate) use lines::plain_text;
+use prompt::Prompt;
+use time_unit::TimeUnit;
 
-/// How many tokens one of a Mooncake trace's `hash_ids` stands for.
-const BLOCK_TOKENS: usize = 512;
+/// The longest prompt.
+const MAX_TOKENS: usize = 1 << 24;
 
 #[derive(Debug, clap::Args)]
 pub(crate) struct Source {
-    /// JSON lines in the Mooncake format, or with `tokens`. `-` is standard input. With none,
-    /// multi-turn chats are generated.
+    /// JSON lines as Mooncake or AIPerf write them, or with token ids; plain, gzip, xz or zstd. `-`
+    /// is standard input. With none, multi-turn chats are generated.
     trace: Option<PathBuf>,
+    #[command(flatten)]
+    reading: Reading,
+}
+
+#[derive(Debug, Default, clap::Args)]
+struct Reading {
     /// Stop after this many requests.
     #[arg(long, value_name = "N")]
     limit: Option<usize>,
     /// Give request i to tenant i mod N, whatever the trace says.
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..))]
     tenants: Option<u32>,
+    /// Tokens for each of the `hash_ids`, in rows with no `block_size` [default: the size that fits
+    /// the lengths].
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..=MAX_TOKENS as i64))]
+    block_tokens: Option<u32>,
+    /// The unit of the trace's timestamps [default: judged from their size and spacing].
+    #[arg(long, value_enum, value_name = "UNIT")]
+    time_unit: Option<TimeUnit>,
 }
 
 #[derive(Debug, PartialEq)]
 pub(crate) struct Request {
     /// From the trace's start.
     pub(crate) arrival: Duration,
+    /// Requests share state only if this is equal. It covers the row's model and salt too.
     pub(crate) tenant: String,
     pub(crate) reply_tokens: usize,
     pub(crate) len: usize,
-    /// One for each `grain` tokens, the last perhaps for fewer.
-    ids: Vec<u32>,
+    /// The request is the first `len` tokens of this, which a session's turns have in common.
+    prompt: Arc<Prompt>,
+    /// A power of two that divides every block size in the trace.
     pub(crate) grain: usize,
 }
 
@@ -44,10 +69,7 @@ impl Request {
     /// Every `step`th token of the prompt, where `step` divides the grain. A block's tokens all
     /// equal its id.
     pub(crate) fn tokens(&self, step: usize) -> Vec<u32> {
-        let mut tokens = Vec::with_capacity(self.ids.len() * (self.grain / step));
-        self.ids.iter().for_each(|&id| tokens.resize(tokens.len() + self.grain / step, id));
-        tokens.truncate(self.len / step);
-        tokens
+        self.prompt.tokens(self.len, step)
     }
 }
 
@@ -60,38 +82,60 @@ impl Source {
         }
     }
 
+    /// The requests in time order. Says on standard error what it had to assume.
     pub(crate) fn read(&self) -> Result<Vec<Request>> {
-        let limit = self.limit.unwrap_or(usize::MAX);
-        let mut requests = match &self.trace {
-            None => Ok(chats::generate().into_iter().take(limit).collect()),
-            Some(path) if path.as_os_str() == "-" => read(io::stdin().lock(), limit),
+        let mut notes = Vec::new();
+        let requests = match &self.trace {
+            None => Ok(generate(&self.reading)),
+            Some(path) if path.as_os_str() == "-" => {
+                read(io::stdin().lock(), &self.reading, &mut notes)
+            }
             Some(path) => File::open(path)
                 .map_err(Into::into)
-                .and_then(|file| read(BufReader::new(file), limit)),
+                .and_then(|file| read(file, &self.reading, &mut notes)),
         }
         .with_context(|| self.name())?;
-        if let Some(tenants) = self.tenants {
-            (0..tenants)
-                .cycle()
-                .zip(&mut requests)
-                .for_each(|(tenant, request)| request.tenant = tenant.to_string());
+        for note in notes {
+            eprintln!("memra-cache: {}: {note}", self.name());
         }
         Ok(requests)
     }
 }
 
-fn read(input: impl BufRead, limit: usize) -> Result<Vec<Request>> {
-    let (mut lines, mut parser, mut requests) =
-        (lines::Lines::new(input), parse::Parser::default(), Vec::new());
-    while requests.len() < limit {
-        let request = lines.next().and_then(|line| line.map(|line| parser.parse(line)).transpose());
-        match request.with_context(|| format!("line {}", lines.number))? {
-            Some(request) => requests.push(request),
+impl Reading {
+    /// The tenant that `--tenants` gives to a request.
+    fn tenant(&self, request: usize) -> Option<String> {
+        self.tenants.map(|tenants| (request % tenants as usize).to_string())
+    }
+}
+
+fn generate(reading: &Reading) -> Vec<Request> {
+    let mut requests = chats::generate();
+    requests.truncate(reading.limit.unwrap_or(usize::MAX));
+    for (number, request) in requests.iter_mut().enumerate() {
+        request.tenant = reading.tenant(number).unwrap_or_default();
+    }
+    requests
+}
+
+fn read(input: impl Read, reading: &Reading, notes: &mut Vec<String>) -> Result<Vec<Request>> {
+    let limit = reading.limit.unwrap_or(usize::MAX);
+    let mut lines = lines::Lines::new(compression::unpack(input)?);
+    let mut parser = parse::Parser::new(reading.block_tokens.map(|tokens| tokens as usize));
+    let mut rows = Vec::new();
+    while rows.len() < limit {
+        let row = lines.next().and_then(|line| line.map(|line| parser.parse(line)).transpose());
+        match row.with_context(|| format!("line {}", lines.number))? {
+            Some(row) => rows.push(parse::Row { line: lines.number, ..row }),
             None => break,
         }
     }
-    ensure!(limit == 0 || !requests.is_empty(), "it has no requests");
-    Ok(requests)
+    ensure!(limit == 0 || !rows.is_empty(), "it has no requests");
+    drop((lines, parser));
+
+    block_size::fill_in(&mut rows, notes)?;
+    let order = timeline::order(&rows, reading.time_unit, notes);
+    sessions::requests(rows, &order, reading, notes)
 }
 
 #[cfg(test)]
@@ -103,7 +147,8 @@ mod tests {
     const SECOND: &str = r#"{"timestamp": 3000, "input_length": 512, "hash_ids": [7]}"#;
 
     fn parsed(text: impl AsRef<[u8]>) -> Result<Vec<Request>, String> {
-        read(text.as_ref(), usize::MAX).map_err(|error| format!("{error:#}"))
+        read(text.as_ref(), &Reading::default(), &mut Vec::new())
+            .map_err(|error| format!("{error:#}"))
     }
 
     #[test]
@@ -141,25 +186,55 @@ mod tests {
         for (line, cause) in [
             ("{\"input_length\": 5", "it is not JSON"),
             ("[1]", "not a JSON object"),
-            ("{}", "neither `hash_ids` nor `tokens`"),
+            ("{}", "it has no `input_length`"),
             (r#"{"hash_ids": [1]}"#, "`input_length`"),
             (r#"{"input_length": 513, "hash_ids": [1]}"#, "513 tokens need 2"),
             (r#"{"input_length": 99999999999, "hash_ids": []}"#, "over the limit"),
             (r#"{"input_length": 1, "hash_ids": [1], "timestamp": "noon"}"#, "`timestamp`"),
             (r#"{"tokens": [4294967296]}"#, "4294967296"),
             (r#"{"tokens": [1]}"#, "mixes"),
+            (r#"{"input_length": 1, "hash_ids": "1"}"#, "`hash_ids` is \"1\", not a list"),
+            (r#"{"input_length": 1, "hash_ids": [null]}"#, "null, which is not an id"),
+            (r#"{"input_length": 1, "hash_ids": [1, 2]}"#, "more `hash_ids`"),
+            (r#"{"input_length": 1, "delay": -1}"#, "`delay` is -1"),
+            (r#"{"input_length": 1, "block_size": 0}"#, "`block_size` is 0"),
+            (r#"{"input_length": 200, "block_size": 64, "hash_ids": [1]}"#, "200 tokens need 4"),
         ] {
             let error = parsed(format!("{FIRST}\r\n\r\n{line}\n")).unwrap_err();
             assert!(error.starts_with("line 3: ") && error.contains(cause), "{error}");
         }
-        assert!(parsed(b"\xfd7zXZ\0").unwrap_err().contains("compressed"));
+        assert!(parsed(b"BZh91AY").unwrap_err().contains("compressed"));
         assert!(parsed(b"\xff\xfe{\0").unwrap_err().contains("UTF-16"));
         assert!(parsed("\n").unwrap_err().contains("no requests"));
     }
 
     #[test]
+    fn timestamps_in_any_unit_give_the_same_arrivals() {
+        let arrivals = |start_ms: u64, exponent: i32| {
+            let rows = (0..2000u64).map(|row| {
+                let ms = start_ms + row * 300 + row % 7;
+                let stamp = match u32::try_from(exponent) {
+                    Ok(exponent) => (ms * 10u64.pow(exponent)).to_string(),
+                    Err(_) => format!("{}.{:03}", ms / 1000, ms % 1000),
+                };
+                format!("{{\"timestamp\": {stamp}, \"tokens\": [1]}}\n")
+            });
+            let requests = parsed(rows.collect::<String>()).unwrap();
+            requests.iter().map(|request| request.arrival).collect::<Vec<_>>()
+        };
+        let expected = arrivals(0, 0);
+        assert_eq!(expected[10], Duration::from_millis(3003));
+        // A start of 1,500 s looks like a date in seconds when it is written in microseconds.
+        for start_ms in [0, 1_500_000, 1_760_000_000_123] {
+            for exponent in [-3, 0, 3, 6] {
+                assert!(arrivals(start_ms, exponent) == expected, "{start_ms}e{exponent}");
+            }
+        }
+    }
+
+    #[test]
     fn an_endless_line_is_refused() {
-        let error = read(BufReader::new(io::repeat(b'x')), usize::MAX).unwrap_err();
+        let error = read(io::repeat(b'x'), &Reading::default(), &mut Vec::new()).unwrap_err();
         assert!(format!("{error:#}").contains("line 1: it is over the limit"));
     }
 }

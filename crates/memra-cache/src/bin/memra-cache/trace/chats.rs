@@ -1,8 +1,9 @@
 //! A small seeded workload, for trying the cache with no trace at hand.
 
+use std::sync::Arc;
 use std::time::Duration;
 
-use super::Request;
+use super::{Prompt, Request};
 
 const CONVERSATIONS: u64 = 400;
 const SYSTEM_PROMPTS: usize = 4;
@@ -28,7 +29,7 @@ pub(super) fn generate() -> Vec<Request> {
                 tenant: String::new(),
                 reply_tokens,
                 len,
-                ids: ids.clone(),
+                prompt: Arc::new(Prompt::new(ids.clone(), GRAIN, len, u32::MAX)),
                 grain: GRAIN,
             });
             if rng.u8(..4) == 0 {

@@ -68,7 +68,7 @@ pub(crate) fn plain_text(bytes: &[u8]) -> Result<&[u8]> {
         | [0x28, 0xb5, 0x2f, ..]
         | [b'P', b'K', 3, ..]
         | [b'B', b'Z', b'h', ..] => {
-            bail!("it is compressed: unpack it first, as in `xz -dc FILE | memra-cache replay -`")
+            bail!("it is compressed: unpack it first")
         }
         text => Ok(text),
     }

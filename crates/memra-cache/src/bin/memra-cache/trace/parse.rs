@@ -1,146 +1,190 @@
 //! One line of a trace.
 
-use std::collections::HashMap;
-use std::time::Duration;
+use std::borrow::Cow;
+use std::collections::hash_map::Entry;
+use std::rc::Rc;
 
-use anyhow::{Context, Result, anyhow, bail, ensure};
+use anyhow::{Context, Result, bail, ensure};
+use foldhash::{HashMap, HashSet};
 use memra_cache::Scope;
-use serde_json::Value;
 
-use super::{BLOCK_TOKENS, Request};
+use super::json::{self, Json};
+use super::{MAX_TOKENS, block_size};
 
-const MAX_TOKENS: u64 = 1 << 24;
-/// How long after the one before it a request with no timestamp arrives.
-const UNTIMED_GAP: Duration = Duration::from_millis(100);
+/// What one line says, before the others give it a block size, a time and a history.
+#[derive(Default)]
+pub(super) struct Row {
+    pub(super) line: usize,
+    pub(super) len: usize,
+    pub(super) reply_tokens: usize,
+    /// Empty if the row has none.
+    pub(super) ids: Vec<u32>,
+    pub(super) block_tokens: Option<usize>,
+    /// In millionths of the trace's unit, which keeps a date in nanoseconds exact.
+    pub(super) timestamp: Option<i128>,
+    pub(super) delay_ns: Option<i128>,
+    pub(super) session: Option<u32>,
+    pub(super) names: Names,
+}
+
+/// What must be equal for two requests to share state.
+#[derive(Clone, Default)]
+pub(super) struct Names {
+    pub(super) tenant: Option<Rc<str>>,
+    pub(super) model: Option<Rc<str>>,
+    pub(super) salt: Option<Rc<str>>,
+}
 
 #[derive(Default)]
 pub(super) struct Parser {
-    /// Numbers the block ids, so that any id fits in a token.
-    blocks: HashMap<String, u32>,
-    grain: Option<usize>,
-    first_timestamp: Option<f64>,
-    last_arrival: Duration,
+    /// For rows that do not state theirs.
+    block_tokens: Option<usize>,
+    blocks: Numbering,
+    sessions: Numbering,
+    names: HashSet<Rc<str>>,
+    has_token_ids: Option<bool>,
 }
 
 impl Parser {
-    pub(super) fn parse(&mut self, line: &[u8]) -> Result<Request> {
-        let line: Value =
-            serde_json::from_str(&String::from_utf8_lossy(line)).map_err(|error| {
-                let cause = error.to_string().replace(" at line 1 column", " at column");
-                anyhow!("it is not JSON, one object to a line: {cause}")
-            })?;
-        ensure!(line.is_object(), "it is not a JSON object; a trace has one to a line");
-        let (ids, len, grain) = match (&line["hash_ids"], &line["tokens"]) {
-            (Value::Array(ids), _) => self.block_ids(ids, &line["input_length"])?,
-            (Value::Null, Value::Array(tokens)) => token_ids(tokens)?,
-            _ => bail!("it has neither `hash_ids` nor `tokens` as a list"),
+    pub(super) fn new(block_tokens: Option<usize>) -> Self {
+        Self { block_tokens, ..Self::default() }
+    }
+
+    pub(super) fn parse(&mut self, line: &[u8]) -> Result<Row> {
+        let line = String::from_utf8_lossy(line);
+        #[rustfmt::skip]
+        let [
+            hash_ids, tokens, prompt_token_ids, input_length, output_length, block_size,
+            timestamp, delay, session_id, tenant, model, cache_salt,
+        ] = json::fields(&line, [
+            "hash_ids", "tokens", "prompt_token_ids", "input_length", "output_length", "block_size",
+            "timestamp", "delay", "session_id", "tenant", "model", "cache_salt",
+        ])?;
+        // Beside another kind of ids, `tokens` is sometimes a count.
+        let prompt = match (hash_ids, tokens.filter(|tokens| tokens.is_list()), prompt_token_ids) {
+            (None, Some(tokens), _) => token_ids("tokens", tokens)?,
+            (None, None, Some(tokens)) => token_ids("prompt_token_ids", tokens)?,
+            _ => self.block_ids(hash_ids, input_length, block_size)?,
         };
-        ensure!(
-            *self.grain.get_or_insert(grain) == grain,
-            "the trace mixes `hash_ids` and `tokens`"
-        );
-        let reply_tokens = match &line["output_length"] {
-            Value::Null => 0,
-            value => whole_number(value)
-                .with_context(|| format!("`output_length` is {}, not a count", brief(value)))?,
-        };
-        let tenant = text(&line["tenant"]).unwrap_or_default();
-        ensure!(
-            tenant.len() <= Scope::MAX_FIELD_BYTES,
-            "`tenant` is over the limit of {} bytes",
-            Scope::MAX_FIELD_BYTES
-        );
-        Ok(Request {
-            arrival: self.arrival(&line["timestamp"])?,
-            tenant,
-            reply_tokens: reply_tokens as usize,
-            len,
-            ids,
-            grain,
+        if !prompt.ids.is_empty() {
+            ensure!(
+                *self.has_token_ids.get_or_insert(hash_ids.is_none()) == hash_ids.is_none(),
+                "the trace mixes `hash_ids` and token ids"
+            );
+        }
+        let delay_ns = time("delay", delay)?;
+        if let (Some(delay), Some(..0)) = (delay, delay_ns) {
+            bail!("`delay` is {delay}, which is negative");
+        }
+        Ok(Row {
+            reply_tokens: count("output_length", output_length)?.unwrap_or(0),
+            timestamp: time("timestamp", timestamp)?,
+            delay_ns,
+            session: text(session_id).map(|id| self.sessions.number(&id)).transpose()?,
+            names: Names {
+                tenant: self.name("tenant", tenant)?,
+                model: self.name("model", model)?,
+                salt: self.name("cache_salt", cache_salt)?,
+            },
+            ..prompt
         })
     }
 
-    fn block_ids(&mut self, ids: &[Value], length: &Value) -> Result<(Vec<u32>, usize, usize)> {
-        let len = whole_number(length)
-            .with_context(|| format!("`input_length` is {}, not a count", brief(length)))?;
-        let len = checked_length(len)?;
-        let (needed, given) = (len.div_ceil(BLOCK_TOKENS), ids.len());
-        ensure!(
-            given == needed,
-            "{len} tokens need {needed} `hash_ids` of {BLOCK_TOKENS} tokens each, and it has {given}"
-        );
-        let number = |id: &Value| {
-            let name = text(id).filter(|_| id.is_number() || id.is_string());
-            let name =
-                name.with_context(|| format!("`hash_ids` has {}, which is not an id", brief(id)))?;
-            let next = self.blocks.len() as u32;
-            Ok(*self.blocks.entry(name).or_insert(next))
-        };
-        Ok((ids.iter().map(number).collect::<Result<_>>()?, len, BLOCK_TOKENS))
-    }
-
-    /// Timestamps are in milliseconds. One that runs backwards counts as no time passing.
-    fn arrival(&mut self, timestamp: &Value) -> Result<Duration> {
-        if timestamp.is_null() || timestamp == "" {
-            self.last_arrival = self.last_arrival.saturating_add(UNTIMED_GAP);
-            return Ok(self.last_arrival);
+    fn block_ids(
+        &mut self,
+        ids: Option<Json>,
+        length: Option<Json>,
+        block_size: Option<Json>,
+    ) -> Result<Row> {
+        let len = count("input_length", length)?
+            .context("it has no `input_length`, and no list of `tokens` or `prompt_token_ids`")?;
+        check_length(len)?;
+        let block_tokens = count("block_size", block_size)?.or(self.block_tokens);
+        if let Some(size) = block_tokens {
+            ensure!(
+                (1..=MAX_TOKENS).contains(&size),
+                "`block_size` is {size}, not 1 to {MAX_TOKENS}"
+            );
         }
-        let milliseconds = real_number(timestamp)
-            .with_context(|| format!("`timestamp` is {}, not milliseconds", brief(timestamp)))?;
-        let since_first =
-            (milliseconds - *self.first_timestamp.get_or_insert(milliseconds)).max(0.0);
-        self.last_arrival =
-            self.last_arrival.max(Duration::from_micros((since_first * 1e3).round() as u64));
-        Ok(self.last_arrival)
+        let Some(ids) = ids else { return Ok(Row { len, ..Row::default() }) };
+        let given = list_len("hash_ids", ids)?;
+        ensure!(given <= len, "it has more `hash_ids`, {given}, than its {len} tokens");
+        if let (Some(size), 1..) = (block_tokens, given) {
+            block_size::check_stated(len, given, size)?;
+        }
+        let ids = ids.map_list(|id| {
+            ensure!(id.is_number_or_string(), "`hash_ids` has {id}, which is not an id");
+            self.blocks.number(&id.text())
+        })?;
+        Ok(Row { len, ids, block_tokens, ..Row::default() })
+    }
+
+    fn name(&mut self, key: &str, value: Option<Json>) -> Result<Option<Rc<str>>> {
+        let Some(name) = text(value) else { return Ok(None) };
+        let limit = Scope::MAX_FIELD_BYTES;
+        ensure!(name.len() <= limit, "`{key}` is over the limit of {limit} bytes");
+        if !self.names.contains(&*name) {
+            self.names.insert(Rc::from(&*name));
+        }
+        Ok(self.names.get(&*name).cloned())
     }
 }
 
-fn token_ids(tokens: &[Value]) -> Result<(Vec<u32>, usize, usize)> {
-    let token = |token: &Value| {
-        let id = whole_number(token).and_then(|id| u32::try_from(id).ok());
-        id.with_context(|| format!("`tokens` has {}, which is not a 32-bit token id", brief(token)))
-    };
-    let len = checked_length(tokens.len() as u64)?;
-    Ok((tokens.iter().map(token).collect::<Result<_>>()?, len, 1))
+/// Numbers names in order of appearance, so that an id of any width fits in a token.
+#[derive(Default)]
+struct Numbering(HashMap<Box<str>, u32>);
+
+impl Numbering {
+    fn number(&mut self, name: &str) -> Result<u32> {
+        let next = self.0.len();
+        match self.0.entry(name.into()) {
+            Entry::Occupied(known) => Ok(*known.get()),
+            Entry::Vacant(new) => {
+                ensure!(next < 1 << 31, "the trace is over the limit of 2^31 distinct ids");
+                Ok(*new.insert(next as u32))
+            }
+        }
+    }
 }
 
-fn checked_length(len: u64) -> Result<usize> {
+fn token_ids(key: &str, tokens: Json) -> Result<Row> {
+    let len = list_len(key, tokens)?;
+    check_length(len)?;
+    let ids = tokens.map_list(|token| {
+        let id = token.whole_number().and_then(|id| u32::try_from(id).ok());
+        id.with_context(|| format!("`{key}` has {token}, which is not a 32-bit token id"))
+    })?;
+    Ok(Row { len, ids, block_tokens: Some(1), ..Row::default() })
+}
+
+fn list_len(key: &str, list: Json) -> Result<usize> {
+    ensure!(list.is_list(), "`{key}` is {list}, not a list");
+    list.list_len()
+}
+
+fn check_length(len: usize) -> Result<()> {
     ensure!(len <= MAX_TOKENS, "a prompt of {len} tokens is over the limit of {MAX_TOKENS}");
-    Ok(len as usize)
+    Ok(())
 }
 
-/// Takes `7`, `7.0` and `"7"`.
-pub(crate) fn whole_number(value: &Value) -> Option<u64> {
-    let exact =
-        |number: &f64| number.fract() == 0.0 && (0.0..=(1u64 << 53) as f64).contains(number);
-    value
-        .as_u64()
-        .or_else(|| value.as_str()?.trim().parse().ok())
-        .or_else(|| real_number(value).filter(exact).map(|number| number as u64))
+fn count(key: &str, value: Option<Json>) -> Result<Option<usize>> {
+    let Some(value) = value else { return Ok(None) };
+    let count = value.whole_number().with_context(|| format!("`{key}` is {value}, not a count"))?;
+    Ok(Some(count as usize))
 }
 
-fn real_number(value: &Value) -> Option<f64> {
-    value
-        .as_f64()
-        .or_else(|| value.as_str()?.trim().parse().ok())
-        .filter(|number| number.is_finite())
-}
-
-/// A name, the same whether or not it is quoted.
-fn text(value: &Value) -> Option<String> {
-    match value {
-        Value::Null => None,
-        Value::String(text) => Some(text.clone()),
-        other => {
-            Some(whole_number(other).map_or_else(|| other.to_string(), |number| number.to_string()))
-        }
+/// In millionths.
+fn time(key: &str, value: Option<Json>) -> Result<Option<i128>> {
+    let (Some(value), Some(text)) = (value, text(value)) else { return Ok(None) };
+    if let Ok(whole) = text.trim().parse::<i64>() {
+        return Ok(Some(i128::from(whole) * 1_000_000));
     }
+    let real = text.trim().parse::<f64>().ok().filter(|real| real.abs() < 1e19);
+    let real = real.with_context(|| format!("`{key}` is {value}, not a time as a number"))?;
+    Ok(Some(real.trunc() as i128 * 1_000_000 + (real.fract() * 1e6).round() as i128))
 }
 
-fn brief(value: &Value) -> String {
-    if value.is_null() {
-        "missing".to_owned()
-    } else {
-        value.to_string().chars().take(40).collect()
-    }
+/// An empty string counts as absent, which is how a table's empty cell is often exported.
+fn text(value: Option<Json<'_>>) -> Option<Cow<'_, str>> {
+    value.map(Json::text).filter(|text| !text.is_empty())
 }
