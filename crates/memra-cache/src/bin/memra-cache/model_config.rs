@@ -51,7 +51,7 @@ enum Element {
 pub(crate) struct ModelSizes {
     pub(crate) token_bytes: Option<u64>,
     pub(crate) checkpoint_bytes: Option<u64>,
-    config: Option<ModelConfig>,
+    pub(crate) config: Option<ModelConfig>,
 }
 
 impl ModelFlags {

@@ -45,7 +45,7 @@ pub(crate) struct Options {
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u16).range(1..=4096))]
     concurrency: Option<u16>,
     /// The kind of model. Hybrid and latent ones hit only at checkpoints, whose size is that of 1,024
-    /// tokens unless it is given [default: hybrid if a checkpoint has a size, or else dense].
+    /// tokens unless it is given [default: the config's, or else dense].
     #[arg(long, value_enum)]
     layout: Option<planes::Kind>,
     /// Tokens in a page.
@@ -91,7 +91,14 @@ pub(crate) fn run(options: &Options, out: &mut impl Write) -> Result<()> {
     sizes.introduce(options.json, out)?;
     let token_bytes = sizes.token_bytes.unwrap_or(DEFAULT_TOKEN_BYTES);
     let checkpoint_bytes = sizes.checkpoint_bytes.unwrap_or(1024 * token_bytes);
-    let implied = if sizes.state_bytes() > 0 { planes::Kind::Hybrid } else { planes::Kind::Dense };
+    let has_state = sizes.state_bytes() > 0;
+    let is_hybrid = has_state && (sizes.config.is_some() || token_bytes == 0);
+    if has_state && !is_hybrid && options.layout.is_none() {
+        eprintln!(
+            "memra-cache: --checkpoint-bytes has no effect without --layout hybrid or latent"
+        );
+    }
+    let implied = if is_hybrid { planes::Kind::Hybrid } else { planes::Kind::Dense };
     let kind = options.layout.unwrap_or(implied);
     ensure!(
         token_bytes > 0 || kind != planes::Kind::Dense,
