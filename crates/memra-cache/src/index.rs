@@ -123,6 +123,7 @@ pub(crate) struct IndexPlan {
 
 impl Index {
     pub(crate) fn new(plan: IndexPlan, tiers: [TierPlan; 2]) -> Self {
+        let moves = Moves::new(tiers.each_ref().map(|tier| tier.frames));
         let tiers = tiers.map(|TierPlan { frames, budget, policy }| TierState {
             free: Extents::new(frames as usize, NonZeroUsize::MIN),
             frames,
@@ -137,7 +138,7 @@ impl Index {
             tenants: Tenants::new(plan.default_share),
             hints: HashMap::new(),
             holds: Holds::default(),
-            moves: Moves::default(),
+            moves,
             ahead: Ahead::default(),
             counters: Counters::default(),
             journal: Journal::default(),

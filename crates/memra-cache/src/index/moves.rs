@@ -64,8 +64,9 @@ impl Batches {
 
 #[derive(Debug, Default)]
 pub(super) struct Moves {
-    /// For each frame, the last batch to touch it. Zero is none.
-    last_batch: ByTier<Vec<u64>>,
+    /// For each frame, the low bits of the last batch to touch it. If they come round again, that
+    /// costs one needless wait.
+    last_batch: ByTier<Vec<u32>>,
     /// The batches that the call under way is adding to, by kind, with each move's entry.
     open: Vec<(u64, Kind, Batch, Vec<NodeRef>)>,
     /// The batches that nobody has launched yet.
@@ -82,13 +83,21 @@ pub(super) enum Kind {
 }
 
 impl Moves {
+    /// For tiers of so many frames. Nothing ever moves if the device has none.
+    pub(super) fn new(frames: [u32; 2]) -> Self {
+        let stamps = |count: u32| vec![0; if frames[0] > 0 { count as usize } else { 0 }];
+        Self { last_batch: ByTier(frames.map(stamps)), ..Self::default() }
+    }
+
     /// Adds the unfinished batches that touch `frames` to `batches`.
     #[inline]
     pub(super) fn touching(&self, tier: Tier, frames: &Frames, batches: &mut Batches) {
         let Some(&oldest) = self.unfinished.first() else { return };
         let (last_batch, mut seen) = (&self.last_batch[tier], 0);
         for run in frames.runs() {
-            for &number in last_batch.iter().take(run.end as usize).skip(run.start as usize) {
+            for &low_bits in &last_batch[run.start as usize..run.end as usize] {
+                let age = (self.numbers_used as u32).wrapping_sub(low_bits);
+                let number = self.numbers_used.saturating_sub(age.into());
                 if number >= oldest && number != seen && self.unfinished.contains(&number) {
                     batches.insert(number);
                 }
@@ -100,8 +109,7 @@ impl Moves {
     fn stamp(&mut self, tier: Tier, frames: &Frames, number: u64) {
         let last_batch = &mut self.last_batch[tier];
         for run in frames.runs() {
-            last_batch.resize(last_batch.len().max(run.end as usize), 0);
-            last_batch[run.start as usize..run.end as usize].fill(number);
+            last_batch[run.start as usize..run.end as usize].fill(number as u32);
         }
     }
 }
