@@ -46,6 +46,9 @@ pub enum Error {
     /// A transfer has more pages than [`Copier::MAX_PAGES`](crate::Copier::MAX_PAGES).
     #[error("a transfer of {0} pages is over the limit of {max}", max = crate::Copier::MAX_PAGES)]
     TooManyPages(usize),
+    /// A [`Section`](crate::Section), or one of its pieces, was refused for this reason.
+    #[error("cannot move a packed section: {0}")]
+    InvalidSection(&'static str),
     /// A view was refused.
     #[error(transparent)]
     Tensor(memra_tensor::Error),

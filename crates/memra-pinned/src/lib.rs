@@ -6,6 +6,7 @@ mod checksum;
 mod error;
 mod extents;
 mod headroom;
+pub mod packing;
 mod transfer;
 pub mod wait;
 
@@ -14,7 +15,7 @@ pub use buffer::{Blank, PinnedBuf};
 pub use checksum::Checksum;
 pub use error::{Error, Result};
 pub use headroom::Headroom;
-pub use transfer::{Copier, Direction, InFlight, Part, Piece, Transfer};
+pub use transfer::{Copier, Direction, InFlight, Part, Piece, Section, Transfer};
 // For `memra-cache` alone.
 #[doc(hidden)]
 pub use {

@@ -5,6 +5,7 @@ mod part;
 mod piece;
 mod queue;
 mod scratch;
+mod section;
 mod staging;
 mod twin;
 
@@ -16,6 +17,7 @@ pub use part::Part;
 pub use piece::Piece;
 pub use queue::{InFlight, Transfer};
 use scratch::Shelf;
+pub use section::Section;
 use staging::Staging;
 
 use crate::Error;
@@ -90,6 +92,21 @@ impl Copier {
     /// The device that the transfers run on.
     pub fn device(&self) -> &Device {
         &self.0.device
+    }
+
+    /// Whether transfers on this device can [`pack`](Transfer::pack) and
+    /// [`unpack`](Transfer::unpack). Only host devices can.
+    pub fn can_pack(&self) -> bool {
+        !self.device().is_cuda()
+    }
+
+    /// Gets ready to pack and unpack, which the first such transfer would otherwise wait for. It
+    /// fails unless the device [can pack](Self::can_pack).
+    pub fn prepare_packing(&self) -> Result<(), Error> {
+        if !self.can_pack() {
+            return Err(memra_core::Error::Unsupported { what: "packing on a CUDA device" }.into());
+        }
+        Ok(())
     }
 
     /// Starts a transfer of raw pieces on `stream`, with a sum for each of `pages` pages.

@@ -49,6 +49,18 @@ impl Piece {
         Self { rows, strides: [from_stride, to_stride, position_stride], ..self }
     }
 
+    /// Whether its rows are in order, apart, and all within `positions`.
+    pub(super) fn lies_within(&self, positions: &Range<u64>) -> bool {
+        let (run, stride) = (self.run as u64, self.strides[2]);
+        let later_rows = self.rows.saturating_sub(1) as u64;
+        let end = u128::from(self.position)
+            + u128::from(later_rows) * u128::from(stride)
+            + u128::from(run);
+        (later_rows == 0 || stride >= run)
+            && self.position >= positions.start
+            && end <= u128::from(positions.end)
+    }
+
     /// The piece as one entry, if it is a single short run.
     #[inline]
     pub(super) fn uncut(&self) -> Option<Entry> {
@@ -118,6 +130,13 @@ pub(super) struct Entry {
 impl Entry {
     pub(super) fn bytes(&self) -> u64 {
         u64::from(self.run) * u64::from(self.rows)
+    }
+
+    /// The position after its last byte.
+    pub(super) fn end(&self) -> u64 {
+        self.position
+            + u64::from(self.rows - 1) * u64::from(self.position_stride)
+            + u64::from(self.run)
     }
 
     /// From its first byte in host memory to its last, and how far apart its rows are there.

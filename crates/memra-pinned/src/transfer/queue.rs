@@ -1,6 +1,7 @@
 //! A transfer while it is being listed, and while it runs.
 
 mod grid;
+mod sections;
 
 use bytemuck::{Pod, Zeroable};
 use memra_core::{Event, Stream};
@@ -36,6 +37,8 @@ pub struct Transfer<'a> {
     /// When the copy engine will have delivered the downloads so far.
     landed: Option<Event>,
     may_stage: bool,
+    /// Where in the scratch the size of each packed section will be written.
+    sizes: Vec<u64>,
 }
 
 /// Mirrors `Arguments` in `kernels/transfer.cu`.
@@ -68,6 +71,7 @@ impl<'a> Transfer<'a> {
             sources_awaited: false,
             landed: None,
             may_stage: true,
+            sizes: Vec::new(),
         };
         let (scratch, bytes) = (transfer.scratch(), pages * size_of::<Checksum>());
         // SAFETY: the scratch is idle and ours, and holds a sum for each page.
@@ -153,7 +157,8 @@ impl<'a> Transfer<'a> {
         }
         let event = stream.record()?;
         scratch.busy_until = Some(event.clone());
-        Ok(InFlight { copier: self.copier.clone(), scratch: self.scratch.take(), event, pages })
+        let (scratch, sizes) = (self.scratch.take(), std::mem::take(&mut self.sizes));
+        Ok(InFlight { copier: self.copier.clone(), scratch, event, pages, sizes })
     }
 
     /// Allows the host memory to lie in several allocations.
@@ -284,6 +289,7 @@ pub struct InFlight {
     scratch: Option<Scratch>,
     event: Event,
     pages: usize,
+    sizes: Vec<u64>,
 }
 
 impl InFlight {
@@ -298,6 +304,14 @@ impl InFlight {
         let sums = &self.scratch.as_ref().expect("only `drop` takes the scratch").sums;
         // SAFETY: the buffer holds a sum for each page, and the device has finished with it.
         Ok(unsafe { std::slice::from_raw_parts(sums.as_ptr().as_ptr().cast(), self.pages) })
+    }
+
+    /// The stored bytes of each section that was [packed](Transfer::pack), in the order of the
+    /// calls. Blocks until the [`event`](Self::event).
+    pub fn packed_sizes(&self) -> Result<Vec<u64>, memra_core::Error> {
+        self.event.synchronize()?;
+        // SAFETY: each address is in the scratch, and the device has finished with it.
+        Ok(self.sizes.iter().map(|&size| unsafe { *(size as *const u64) }).collect())
     }
 }
 

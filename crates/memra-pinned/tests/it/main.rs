@@ -4,6 +4,8 @@
 
 mod arena;
 mod checksum;
+mod packing;
+mod sections;
 mod transfer;
 mod wait;
 
@@ -11,6 +13,16 @@ fn random_bytes(seed: u64, len: usize) -> Vec<u8> {
     let mut bytes = vec![0; len];
     fastrand::Rng::with_seed(seed).fill(&mut bytes);
     bytes
+}
+
+/// bf16 values of either sign, about one in fifty of them too small for a packed tile's window.
+fn state_bytes(seed: u64, len: usize) -> Vec<u8> {
+    let mut rng = fastrand::Rng::with_seed(seed);
+    let mut value = move || {
+        let exponent = 128 - rng.u16(..).leading_zeros() as u16;
+        (rng.u16(..) & 0x807f | exponent << 7).to_le_bytes()
+    };
+    std::iter::repeat_with(&mut value).flatten().take(len).collect()
 }
 
 // Which types can cross threads is part of the API.

@@ -10,7 +10,7 @@ use memra_tensor::Root;
 
 use crate::random_bytes;
 
-fn memory(stream: &Stream, pinned: bool, bytes: &[u8]) -> Root {
+pub(crate) fn memory(stream: &Stream, pinned: bool, bytes: &[u8]) -> Root {
     let mut root = match pinned {
         true => PinnedBuf::zeroed(stream.device(), bytes.len()).unwrap().into_root(),
         false => Root::alloc(stream.device(), bytes.len()).unwrap(),
@@ -19,11 +19,11 @@ fn memory(stream: &Stream, pinned: bool, bytes: &[u8]) -> Root {
     root
 }
 
-fn address(root: &Root) -> u64 {
+pub(crate) fn address(root: &Root) -> u64 {
     root.view(DType::U8, &[0]).unwrap().address()
 }
 
-fn contents(root: &Root, stream: &Stream) -> Vec<u8> {
+pub(crate) fn contents(root: &Root, stream: &Stream) -> Vec<u8> {
     root.view(DType::U8, &[root.extent().len()]).unwrap().download(stream).unwrap()
 }
 
