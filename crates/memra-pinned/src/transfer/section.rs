@@ -38,7 +38,9 @@ impl Section<'_> {
         let (mut entries, mut covered) = (Vec::with_capacity(pieces.len()), 0u64);
         for piece in pieces {
             if piece.page != self.page || !piece.lies_within(&self.positions) {
-                return Err(Error::InvalidSection("a piece lies outside it, or its rows overlap"));
+                return Err(Error::InvalidSection(
+                    "a piece is of another page, lies outside it, or has rows that overlap",
+                ));
             }
             piece.cut(|entry| {
                 covered += entry.bytes();

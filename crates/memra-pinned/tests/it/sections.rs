@@ -1,8 +1,10 @@
 use std::ops::Range;
 
-use memra_core::testing::on_every_backend;
-use memra_pinned::{Checksum, Copier, Piece, Section, packing};
+use memra_core::Stream;
+use memra_core::testing::{Fault, Rig, on_every_backend};
+use memra_pinned::{Checksum, Copier, Error, Piece, Section, Transfer, packing};
 
+use crate::packing::damage;
 use crate::transfer::{address, contents, memory};
 use crate::{random_bytes, state_bytes};
 
@@ -82,6 +84,16 @@ struct Case {
     spans: Vec<Range<usize>>,
 }
 
+impl Case {
+    fn place(&self, device: &mut [u8], host: &mut [u8]) {
+        for (offsets, places) in self.shapes.iter().flat_map(|shape| shape.rows()) {
+            device[places].copy_from_slice(&self.plain[offsets]);
+        }
+        let places = self.spans.iter().cloned().flatten();
+        places.zip(&self.packed).for_each(|(at, byte)| host[at] = *byte);
+    }
+}
+
 /// Sections of several sizes, and what the device's and the host's buffers hold with them in place.
 struct Cases {
     cases: Vec<Case>,
@@ -106,13 +118,26 @@ impl Cases {
             let spans = spans(&mut rng, packing::most_bytes(len as u64) as usize, &mut host_end);
             device.resize(device_end, UNTOUCHED);
             host.resize(host_end, UNTOUCHED);
-            for (offsets, places) in shapes.iter().flat_map(|shape| shape.rows()) {
-                device[places].copy_from_slice(&plain[offsets]);
-            }
-            spans.iter().cloned().flatten().zip(&packed).for_each(|(at, byte)| host[at] = *byte);
-            cases.push(Case { plain, packed, position, shapes, spans });
+            let case = Case { plain, packed, position, shapes, spans };
+            case.place(&mut device, &mut host);
+            cases.push(case);
         }
         Self { cases, device, host }
+    }
+
+    /// Damages each section, ends its spans where it ends, and expects what the CPU unpacks.
+    fn damage(&mut self, rng: &mut fastrand::Rng) {
+        for case in &mut self.cases {
+            damage(rng, &mut case.packed, case.plain.len());
+            case.packed.truncate(case.packed.len() / 16 * 16);
+            packing::unpack(&[&case.packed], 0, &mut case.plain);
+            let mut left = case.packed.len();
+            for span in &mut case.spans {
+                span.end = span.end.min(span.start + left);
+                left -= span.len();
+            }
+            case.place(&mut self.device, &mut self.host);
+        }
     }
 
     fn sums(&self) -> Vec<Checksum> {
@@ -138,15 +163,19 @@ impl Cases {
     }
 }
 
+/// `None` if the device cannot pack, and says so.
+fn packer(rig: &Rig, staging: usize) -> Option<(Copier, Stream)> {
+    let copier = Copier::with_staging(rig.device(), staging).unwrap();
+    assert_eq!(copier.prepare_packing().is_ok(), copier.can_pack());
+    copier.can_pack().then(|| (copier, rig.device().stream().unwrap()))
+}
+
 const LENS: [usize; 8] = [1 << 20, 0, 1, 2048, 70_001, 900_000, 64 << 10, 2064];
 
 on_every_backend! {
     fn a_device_packs_the_same_bytes_as_the_cpu(rig) {
         for (unit, staging) in [(16, 0), (16, 1 << 20), (16, 16 << 20), (4, 3 << 20), (1, 3 << 20)] {
-            let (copier, stream) = (Copier::with_staging(rig.device(), staging).unwrap(), rig.device().stream().unwrap());
-            if !copier.can_pack() {
-                return assert!(copier.prepare_packing().is_err());
-            }
+            let Some((copier, stream)) = packer(rig, staging) else { return };
             let all = Cases::new(unit, &LENS);
             let (device, host) = (memory(&stream, false, &all.device), memory(&stream, true, &vec![UNTOUCHED; all.host.len()]));
             let mut transfer = copier.begin(&stream, LENS.len()).unwrap();
@@ -161,10 +190,7 @@ on_every_backend! {
 
     fn a_device_unpacks_what_the_cpu_packed_whole_or_in_parts(rig) {
         for (unit, staging, parts) in [(16, 0, 1), (16, 1 << 20, 1), (16, 16 << 20, 1), (16, 3 << 20, 5), (4, 3 << 20, 1), (1, 3 << 20, 3)] {
-            let (copier, stream) = (Copier::with_staging(rig.device(), staging).unwrap(), rig.device().stream().unwrap());
-            if !copier.can_pack() {
-                return assert!(copier.prepare_packing().is_err());
-            }
+            let Some((copier, stream)) = packer(rig, staging) else { return };
             let all = Cases::new(unit, &LENS);
             let mut expected = vec![UNTOUCHED; all.device.len()];
             let (device, host) = (memory(&stream, false, &expected), memory(&stream, true, &all.host));
@@ -181,6 +207,83 @@ on_every_backend! {
                 assert!(contents(&device, &stream) == expected, "units of {unit}, staging {staging}, part {part}");
             }
             assert_eq!(transfer.finish().unwrap().checksums().unwrap(), all.sums());
+        }
+    }
+
+    fn a_device_unpacks_damaged_sections_as_the_cpu_does_and_touches_nothing_else(rig) {
+        let mut rng = fastrand::Rng::with_seed(1);
+        for (unit, staging) in [(16, 0), (16, 3 << 20), (1, 3 << 20)] {
+            let Some((copier, stream)) = packer(rig, staging) else { return };
+            let lens: Vec<_> = (0..60).map(|case| if case % 20 == 0 { 600_000 } else { rng.usize(1..40_000) }).collect();
+            let mut all = Cases::new(unit, &lens);
+            let intact = all.sums();
+            all.damage(&mut rng);
+            let (device, host) = (memory(&stream, false, &vec![UNTOUCHED; all.device.len()]), memory(&stream, true, &all.host));
+            let mut transfer = copier.begin(&stream, lens.len()).unwrap();
+            all.list([&device, &host].map(address), |_, _| true, |section, pieces| unsafe { transfer.unpack(section, pieces).unwrap() });
+            assert_eq!(transfer.finish().unwrap().checksums().unwrap(), all.sums());
+            assert!(contents(&device, &stream) == all.device, "units of {unit}, staging {staging}");
+            assert!(intact.iter().zip(all.sums()).filter(|(intact, sum)| *intact != sum).count() > 50);
+        }
+    }
+
+    fn pieces_with_no_destination_are_only_summed(rig) {
+        let Some((copier, stream)) = packer(rig, 0) else { return };
+        let (plain, mut packed) = (state_bytes(1, 100_000), Vec::new());
+        packing::pack(&plain, 0, &mut packed);
+        let host = memory(&stream, true, &packed);
+        let span = address(&host)..address(&host) + packed.len() as u64;
+        let section = Section { page: 0, positions: 64..100_064, spans: &[span] };
+        let mut transfer = copier.begin(&stream, 1).unwrap();
+        unsafe { transfer.unpack(section, &[Piece::new(0, 5064, 0, 70_001)]).unwrap() };
+        assert_eq!(transfer.finish().unwrap().checksums().unwrap(), [Checksum::of(&plain[5000..75_001], 5064)]);
+    }
+
+    fn sections_that_do_not_fit_their_pieces_or_spans_are_refused(rig) {
+        let Some((copier, stream)) = packer(rig, 0) else { return };
+        let (device, host) = (memory(&stream, false, &[1; 4096]), memory(&stream, true, &[UNTOUCHED; 8192]));
+        let (from, to) = (address(&device), address(&host));
+        let mut transfer = copier.begin(&stream, 2).unwrap();
+        let mut pack = |page, positions, span: Range<u64>, piece| {
+            let spans = &[Range { start: to + span.start, end: to + span.end }];
+            unsafe { transfer.pack(Section { page, positions, spans }, &[piece]) }.unwrap_err()
+        };
+        let whole = Piece::new(0, 16, from, 4096);
+        assert!(matches!(pack(2, 16..4112, 0..4112, whole), Error::NoSuchPage { page: 2, pages: 2 }));
+        for (error, reason) in [
+            (pack(1, 16..4112, 0..4112, whole), "another page"),
+            (pack(0, 17..4113, 0..4112, whole), "outside"),
+            (pack(0, 15..4111, 0..4112, whole), "outside"),
+            (pack(0, 16..4112, 0..4112, Piece::new(0, 16, from, 2048).repeated(2, 2048, 0, 16)), "overlap"),
+            (pack(0, 16..4113, 0..8192, whole), "add up"),
+            (pack(0, 16..4112, 0..4096, whole), "no room"),
+            (pack(0, 16..4112, 8..8008, whole), "aligned"),
+            (pack(0, 0..u64::MAX, 0..4112, whole), "limit"),
+        ] {
+            assert!(error.to_string().contains(reason), "{error}");
+        }
+        assert_eq!(transfer.finish().unwrap().packed_sizes().unwrap(), []);
+        assert!(contents(&host, &stream) == [UNTOUCHED; 8192]);
+    }
+
+    fn damage_on_the_link_fails_the_check(rig) {
+        let Some(simulator) = rig.simulator() else { return };
+        let (copier, stream) = packer(rig, 0).unwrap();
+        let (plain, room) = (state_bytes(1, 8192), packing::most_bytes(8192));
+        let (device, host) = (memory(&stream, false, &plain), memory(&stream, true, &vec![0; room as usize]));
+        let (span, piece) = (address(&host)..address(&host) + room, Piece::new(0, 0, address(&device), 8192));
+        let section = Section { page: 0, positions: 0..8192, spans: &[span] };
+        stream.synchronize().unwrap();
+        for faults in [[false, false], [true, false], [false, true]] {
+            let sums = [0, 1].map(|step| {
+                simulator.corrupt_copies(move |copy| (faults[step] && copy.bytes > 1000).then_some(Fault::Garble));
+                let mut transfer = copier.begin(&stream, 1).unwrap();
+                let add = [Transfer::pack, Transfer::unpack][step];
+                unsafe { add(&mut transfer, section.clone(), &[piece]).unwrap() };
+                transfer.finish().unwrap().checksums().unwrap()[0]
+            });
+            assert_eq!(sums[0], Checksum::of(&plain, 0));
+            assert_eq!(sums[0] == sums[1], faults == [false; 2], "{faults:?}");
         }
     }
 }
