@@ -25,6 +25,9 @@ pub(crate) struct Options {
     /// Mooncake's conversation trace, for the benchmarks that play it.
     #[arg(long, value_name = "FILE")]
     trace: Option<PathBuf>,
+    /// Real bf16 keys and values, for the benchmarks that pack. Without it they generate some.
+    #[arg(long, value_name = "FILE")]
+    state: Option<PathBuf>,
     /// Write the executables and a `run` script here instead of running them.
     #[arg(long, value_name = "DIR")]
     bundle: Option<PathBuf>,
@@ -52,7 +55,8 @@ pub(crate) fn run(options: &Options) -> Result<()> {
     let scratch = workspace_root().join("target/bench");
     let mut bundle = Bundle::new(options.bundle.as_ref().unwrap_or(&scratch))?;
     let mut flags = String::from(if options.json { " --json" } else { "" });
-    for (name, path) in [("peers", &options.peers), ("trace", &options.trace)] {
+    let files = [("peers", &options.peers), ("trace", &options.trace), ("state", &options.state)];
+    for (name, path) in files {
         if let Some(path) = path {
             bundle.add_file(path, name).with_context(|| format!("--{name}"))?;
             write!(flags, r#" --{name} "$here/{name}""#)?;

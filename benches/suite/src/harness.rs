@@ -24,6 +24,9 @@ pub(crate) struct Bench {
     /// Mooncake's conversation trace, for the benchmarks that play it.
     #[arg(long, value_name = "FILE")]
     pub(crate) trace: Option<PathBuf>,
+    /// Real bf16 keys and values, for the benchmarks that pack. Without it they generate some.
+    #[arg(long, value_name = "FILE")]
+    pub(crate) state: Option<PathBuf>,
     #[arg(skip)]
     gpu: OnceCell<memra_core::Result<Device>>,
     #[arg(skip)]

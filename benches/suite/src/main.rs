@@ -2,14 +2,17 @@
 
 mod cache;
 mod harness;
+mod packing;
 mod pinned;
 mod sampler;
+mod state;
 mod transport;
 mod wait;
 
 fn main() -> anyhow::Result<()> {
     let bench = harness::Bench::from_arguments();
     pinned::run(&bench);
+    packing::run(&bench);
     cache::run(&bench);
     wait::run(&bench);
     transport::run(&bench);
