@@ -1,6 +1,7 @@
 //! The cache's own index and policies, with no bytes behind them.
 
 mod checkpoints;
+mod tier;
 
 use std::time::Duration;
 

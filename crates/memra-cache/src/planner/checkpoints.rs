@@ -1,19 +1,15 @@
-//! The planner for models that hit only at checkpoints.
+//! The planner that counts bytes: for models that hit only at checkpoints, and for a disk tier.
 
-use std::sync::Arc;
 use std::time::Duration;
 
-use memra_core::{DType, Device};
-use memra_pinned::Checksum;
-
 use super::check_page_tokens;
-use crate::index::{Admission, Body, Index, IndexPlan, NodeId, Occasion, Offer, TierPlan};
-use crate::memory::Grid;
+use super::tier::PlannedTier;
+use crate::index::Occasion;
 use crate::model::{HitRules, Prompt};
-use crate::{Checkpoint, Error, Eviction, Layout, Metadata, Model, Plane, Result, Scope, Tier};
+use crate::{Error, Eviction, Model, Result, Scope};
 
 /// A [`Planner`](super::Planner) for a model with windows or recurrent layers, whose checkpoints
-/// share the tier with its pages.
+/// share the tier with its pages. It can also have a [disk tier](Self::with_disk).
 ///
 /// A request hits up to its deepest checkpoint. It then stores one where it leaves what is cached,
 /// and one after its last whole page.
@@ -31,12 +27,10 @@ use crate::{Checkpoint, Error, Eviction, Layout, Metadata, Model, Plane, Result,
 /// ```
 #[derive(Debug)]
 pub struct CheckpointPlanner {
-    index: Index,
-    rules: HitRules,
-    /// A page's and a checkpoint's sizes, as the cache would be told them.
-    layout: Layout,
-    grid: Grid,
-    checkpoint_bytes: usize,
+    host: PlannedTier,
+    disk: Option<PlannedTier>,
+    sizes: CheckpointSizes,
+    eviction: Eviction,
     /// The last request's.
     scope: Scope,
 }
@@ -48,7 +42,7 @@ pub struct CheckpointSizes {
     pub page_tokens: usize,
     /// The size of a page.
     pub page_bytes: u64,
-    /// The size of a checkpoint.
+    /// The size of a checkpoint, or 0 for a model that needs none and hits at any page.
     pub checkpoint_bytes: u64,
 }
 
@@ -87,36 +81,31 @@ impl<'a> PlannedRequest<'a> {
 impl CheckpointPlanner {
     /// An empty tier of `budget` bytes, cut into frames as a host tier is.
     pub fn new(budget: u64, sizes: CheckpointSizes, eviction: Eviction) -> Result<Self> {
-        let CheckpointSizes { page_tokens, page_bytes, checkpoint_bytes } = sizes;
-        check_page_tokens(page_tokens)?;
-        Error::check_limit("a checkpoint's size in bytes", checkpoint_bytes as usize, 1 << 40)?;
-        let layout = layout_of(page_bytes)?;
-        let mut grid = Grid::new(&layout, false);
-        // A tier has only so many frames, so a budget beyond them is cut more coarsely.
-        while u64::from(Grid::frames_in(budget, grid.host_frame)) < budget / grid.host_frame {
-            grid.host_frame *= 2;
-            grid.page_cost.frames.0 = grid.page_cost.frames.0.map(|frames| frames.div_ceil(2));
+        check_page_tokens(sizes.page_tokens)?;
+        for (what, bytes) in [
+            ("a page's size in bytes", sizes.page_bytes),
+            ("a checkpoint's size in bytes", sizes.checkpoint_bytes),
+        ] {
+            Error::check_limit(what, bytes as usize, 1 << 40)?;
         }
-        let frames = Grid::frames_in(budget, grid.host_frame);
-        let tier = TierPlan {
-            frames,
-            budget: u64::from(frames) * grid.host_frame,
-            policy: eviction.policy((frames / grid.page_cost.frames[Tier::Host]) as usize),
-        };
-        let plan = IndexPlan {
-            key_len: page_tokens,
-            page_cost: grid.page_cost,
-            pages_need_checkpoint: true,
-            default_share: 1.0,
-        };
         Ok(Self {
-            index: Index::single_tier(plan, tier),
-            rules: HitRules { page_tokens, ..HitRules::of(&layout, false) },
-            layout,
-            grid,
-            checkpoint_bytes: checkpoint_bytes as usize,
+            host: PlannedTier::host(budget, sizes, eviction)?,
+            disk: None,
+            sizes,
+            eviction,
             scope: Scope::first(Model::new(""), [0; 32], Default::default()),
         })
+    }
+
+    /// Puts an empty disk tier of `budget` bytes behind the host tier, with the same policy.
+    ///
+    /// As in the cache, whatever the host stores is written to the disk too, and a hit on the disk
+    /// counts only as far as the host has room to load it. A page's record has a header with
+    /// `key_tokens` tokens, which is the page size unless prompts are given in abridged form.
+    pub fn with_disk(mut self, budget: u64, key_tokens: usize) -> Result<Self> {
+        check_page_tokens(key_tokens)?;
+        self.disk = Some(PlannedTier::disk(budget, self.sizes, key_tokens, self.eviction)?);
+        Ok(self)
     }
 
     /// Plays a request, and returns how many tokens it hits.
@@ -124,62 +113,43 @@ impl CheckpointPlanner {
         if self.scope.owner.tenant != request.tenant {
             self.scope = self.scope.tenant(request.tenant);
         }
-        self.index.set_time(request.arrival);
-        let (scope, rules) = (self.scope.clone(), self.rules);
-        let prompt = Prompt { scope: &scope, tokens: request.prompt, rules };
-        let found = self.index.find(&prompt);
-        let checkpoints = found.checkpoints.iter().map(|(_, checkpoint)| &**checkpoint);
-        let hit = rules.choose(&scope, usize::MAX, found.pages, checkpoints, request.longest_hit);
-        let leased = hit.checkpoint.map(|chosen| found.checkpoints[chosen].0.id());
-        leased.into_iter().for_each(|checkpoint| self.index.pin(checkpoint));
-        found.last.into_iter().for_each(|last| self.index.touch(Occasion::Lookup, last, leased));
+        let Self { host, disk, sizes, scope, .. } = self;
+        let (page_tokens, needs_checkpoint) = (sizes.page_tokens, sizes.checkpoint_bytes > 0);
+        let rules =
+            HitRules { page_tokens, lookahead: 0, alignment: 1, needs_checkpoint, paged: false };
+        let first = |tokens: usize| Prompt { scope, tokens: &request.prompt[..tokens], rules };
+        let prompt = first(request.prompt.len());
+
+        host.index.set_time(request.arrival);
+        let mut found = host.find(&prompt, request.longest_hit);
+        if let Some(disk) = disk {
+            let on_disk = disk.find(&prompt, request.longest_hit);
+            // The disk is asked by the prefetch, and again by the lookup.
+            (0..2).for_each(|_| disk.count_use(&on_disk, request.arrival));
+            if on_disk.hit_tokens > found.hit_tokens {
+                host.store(
+                    first(on_disk.hit_tokens.next_multiple_of(page_tokens)),
+                    Occasion::Lookup,
+                );
+                found = host.find(&prompt, request.longest_hit);
+            }
+        }
+        found.checkpoint.into_iter().for_each(|leased| host.index.pin(leased));
+        host.count_use(&found, request.arrival);
 
         let shareable = request.shareable_tokens.min(request.prompt.len());
-        let end = shareable - shareable % rules.page_tokens;
-        let branch = Some(found.pages * rules.page_tokens).filter(|&branch| branch < end);
-        for stop in branch.into_iter().chain([end]).filter(|&stop| stop > hit.tokens) {
-            let prompt = Prompt { tokens: &request.prompt[..stop], ..prompt };
-            let last = self.store(prompt);
-            self.index.touch_end(Occasion::Store { reply_tokens: request.reply_tokens }, last);
-            self.index.unpin(last);
+        let end = shareable - shareable % page_tokens;
+        let branch = Some(found.matched_tokens).filter(|&branch| needs_checkpoint && branch < end);
+        let restored = if needs_checkpoint { found.hit_tokens } else { 0 };
+        for stop in branch.into_iter().chain([end]).filter(|&stop| stop > restored) {
+            let reply_tokens = request.reply_tokens;
+            let stored = host.store(first(stop), Occasion::Store { reply_tokens });
+            // The disk's policy is not told how long the reply is.
+            if let Some(disk) = disk.as_mut().filter(|_| stored > 0) {
+                disk.store(first(stored), Occasion::Store { reply_tokens: 0 });
+            }
         }
-        leased.into_iter().for_each(|checkpoint| self.index.unpin(checkpoint));
-        hit.tokens
+        found.checkpoint.into_iter().for_each(|leased| host.index.unpin(leased));
+        found.hit_tokens
     }
-
-    /// Returns the prompt's last entry that is cached, pinned.
-    fn store(&mut self, prompt: Prompt<'_>) -> NodeId {
-        let checkpoint = Some(self.checkpoint_at(prompt.tokens.len()));
-        let index = &mut self.index;
-        let root =
-            index.pin_root(&prompt.scope.owner).expect("the planner's model is never reloaded");
-        let mut admission = Admission::after(root);
-        index.admit(&Offer { prompt, checkpoint, blocks: None }, &mut admission, usize::MAX);
-        admission.fresh.iter().for_each(|entry| _ = index.publish(entry.node, Checksum::default()));
-        admission.last
-    }
-
-    fn checkpoint_at(&self, position: usize) -> Body {
-        let planes = self.layout.planes().iter();
-        let sizes = planes.map(|plane| (!plane.is_paged()).then_some(self.checkpoint_bytes));
-        let checkpoint = Checkpoint::new(
-            &self.layout,
-            position..position,
-            sizes.collect(),
-            Metadata::new(),
-            false,
-        );
-        self.grid.body(Some(Arc::new(checkpoint)), 0)
-    }
-}
-
-/// A layout with a state plane, and pages of `page_bytes` that are one row of each other plane.
-fn layout_of(page_bytes: u64) -> Result<Layout> {
-    const ROW_BYTES: u64 = 1 << 28;
-    let device = Device::cpu();
-    let rows = (0..page_bytes.div_ceil(ROW_BYTES)).map(|row| {
-        let bytes = (page_bytes - row * ROW_BYTES).min(ROW_BYTES);
-        Plane::rows(row.to_string(), &device, DType::U8, bytes as usize)
-    });
-    Layout::new(1, rows.chain([Plane::state("state", &device, DType::U8)]))
 }
