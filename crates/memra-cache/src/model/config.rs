@@ -113,10 +113,15 @@ impl ModelConfig {
 
     /// The size of a checkpoint at a page's end: every window, whole, and all recurrent state.
     pub fn state_bytes(&self) -> u64 {
-        self.sum(ModelLayer::state_bytes)
+        self.sum(|layer, dtypes| layer.state_bytes(dtypes, |_| true))
     }
 
-    fn sum(&self, bytes: fn(&ModelLayer, DTypes) -> u64) -> u64 {
+    /// The part of [`state_bytes`](Self::state_bytes) whose elements are `dtype`.
+    pub fn state_bytes_of(&self, dtype: DType) -> u64 {
+        self.sum(|layer, dtypes| layer.state_bytes(dtypes, |other| other == dtype))
+    }
+
+    fn sum(&self, bytes: impl Fn(&ModelLayer, DTypes) -> u64) -> u64 {
         self.layers.iter().map(|layer| bytes(layer, self.dtypes)).fold(0, u64::saturating_add)
     }
 

@@ -62,14 +62,18 @@ impl ModelLayer {
         }
     }
 
-    pub(super) fn state_bytes(&self, dtypes: DTypes) -> u64 {
+    /// Its part of a checkpoint, in the element types that `counts` accepts.
+    pub(super) fn state_bytes(&self, dtypes: DTypes, counts: impl Fn(DType) -> bool) -> u64 {
         match *self {
-            Self::Windowed { heads, tokens } => heads.bytes(dtypes).saturating_mul(tokens as u64),
-            Self::Recurrent(state) | Self::FullAndRecurrent(_, state) => {
-                bytes(state.conv_elements, dtypes.conv)
-                    .saturating_add(bytes(state.ssm_elements, dtypes.ssm))
+            Self::Windowed { heads, tokens } if counts(dtypes.rows) => {
+                heads.bytes(dtypes).saturating_mul(tokens as u64)
             }
-            Self::Full(_) | Self::Latent { .. } | Self::None => 0,
+            Self::Recurrent(state) | Self::FullAndRecurrent(_, state) => {
+                let parts = [(state.conv_elements, dtypes.conv), (state.ssm_elements, dtypes.ssm)];
+                let counted = parts.into_iter().filter(|&(_, dtype)| counts(dtype));
+                counted.map(|(elements, dtype)| bytes(elements, dtype)).fold(0, u64::saturating_add)
+            }
+            Self::Windowed { .. } | Self::Full(_) | Self::Latent { .. } | Self::None => 0,
         }
     }
 
