@@ -262,19 +262,102 @@ fn plan_and_replay_agree_on_models_with_checkpoints() {
     }
 }
 
-#[test]
-fn plan_finds_and_marks_the_memory_that_reaches_most_hits() {
-    // Ten prompts of one 1 MiB page come round twice, and LRU hits none until it holds all ten.
+/// Ten prompts of one page come round twice, so LRU hits none until it holds all ten. Under
+/// `config.json`, a page is 1 MiB of bf16.
+fn plan_ten_pages(flags: &str) -> Output {
     let row = |id: u32| json!({"input_length": 513, "hash_ids": [id % 10, 100 + id]}).to_string();
     let trace = (0..20).map(row).collect::<Vec<_>>().join("\n");
+    let config = small("llama", json!({"head_dim": 64}));
+    run(&format!("plan trace.jsonl --policy lru {flags}"), &config, &[("trace.jsonl", &trace)])
+}
+
+#[test]
+fn plan_finds_and_marks_the_memory_and_disk_that_reach_most_hits() {
     let chart = tempfile::NamedTempFile::new().unwrap();
-    let plan = "plan trace.jsonl --policy lru --sizes 2MiB --bytes-per-token 2KiB --chart";
-    let plan = format!("{plan} {}", chart.path().display());
-    let table =
-        String::from_utf8(run(&plan, &json!({}), &[("trace.jsonl", &trace)]).stdout).unwrap();
-    assert!(table.contains("never evicts hits 49.90%"), "{table}");
-    assert!(table.contains("90% of those hits take 10 MiB of host memory (lru)"), "{table}");
-    assert!(fs::read_to_string(chart).unwrap().contains("99% of possible hits: 10 MiB"));
+    let flags = format!("--model-config config.json --chart {}", chart.path().display());
+    let table = String::from_utf8(plan_ten_pages(&flags).stdout).unwrap();
+    for line in [
+        "never evicts hits 49.90%",
+        "90% of those hits take 7.2 MiB of host memory (lru), or 7.",
+        "pages pack 1.39 times smaller",
+    ] {
+        assert!(table.contains(line), "{table}");
+    }
+    let chart = fs::read_to_string(chart).unwrap();
+    assert!(chart.contains("99% of possible hits: 7.2 MiB of host memory"), "{chart}");
+    assert_eq!(chart.matches("MiB of disk").count(), 2, "{chart}");
+}
+
+#[test]
+fn targets_count_packing_by_default_only_for_a_bf16_config() {
+    for (model, ratio, plain_mib) in [
+        ("--model-config config.json", 1.39, 10.0),
+        ("--model-config config.json --packing 1", 1.0, 10.0),
+        ("--model-config config.json --kv-dtype f16", 1.0, 10.0),
+        ("--model-config config.json --kv-dtype fp8", 1.0, 5.0),
+        ("--bytes-per-token 2KiB", 1.0, 10.0),
+        ("--bytes-per-token 2KiB --packing 1.25", 1.25, 10.0),
+    ] {
+        let targets = &point(plan_ten_pages(&format!("--json --pages 1 {model}")))["targets"];
+        assert_eq!(targets["packing"], ratio, "{model}");
+        assert_eq!(targets["possible_hit_tokens"], 5120, "{model}");
+        let excess = |key: &str| {
+            targets["sizes"][1][key].as_f64().unwrap() * ratio / plain_mib / f64::from(1 << 20)
+        };
+        assert!((1.0..1.002).contains(&excess("host_bytes")), "{model}: {targets}");
+        assert!((1.002..1.05).contains(&excess("disk_bytes")), "{model}: {targets}");
+    }
+}
+
+#[test]
+fn sizes_count_packing_only_when_it_is_given() {
+    for (flag, pages, hit_tokens) in [("", 8, 0), (" --packing 1.39", 11, 5120)] {
+        let flags = format!("--json --sizes 8MiB --model-config config.json{flag}");
+        let point = point(plan_ten_pages(&flags));
+        let figures = ["pages", "hit_tokens", "bytes_per_token"].map(|key| &point[key]);
+        assert_eq!(figures, [pages, hit_tokens, 2048], "{flag}");
+    }
+}
+
+#[test]
+fn only_the_bf16_part_of_a_checkpoint_is_packed() {
+    let plan =
+        "plan --limit 5 --json --policy lru --pages 1 --packing 2 --model-config config.json";
+    let (ssm, conv) = (48 * 48 * 128 * 128 * 4, 48 * 80 * 128 * 3 * 2);
+    let targets = &point(run(plan, &qwen_27b(), &[]))["targets"];
+    assert_eq!(targets["stored_state_bytes"], ssm + conv / 2);
+}
+
+#[test]
+fn no_disk_makes_up_for_host_memory_that_cannot_hold_a_hit() {
+    let flags = "--json --pages 1 --bytes-per-token 2KiB --host-cache";
+    let disk_behind = |host| {
+        point(plan_ten_pages(&format!("{flags} {host}")))["targets"]["sizes"][0]["disk_bytes"]
+            .as_u64()
+    };
+    assert_eq!(["1023KiB", "10MiB"].map(disk_behind), [None, Some(0)]);
+    assert!(disk_behind("1MiB") > Some(10 << 20));
+}
+
+#[test]
+fn a_replay_reaches_a_target_with_the_disk_that_plan_gives_and_not_with_half() {
+    for (model, layout) in [("", "dense"), (" --checkpoint-bytes 32KiB", "hybrid")] {
+        let flags = format!("--limit 300 --json --policy lru --bytes-per-token 16{model}");
+        let plan = point(run(&format!("plan --pages 1 {flags}"), &json!({}), &[]));
+        let target = &plan["targets"]["sizes"][0];
+        let share = |disk_bytes: u64| {
+            let replay = format!(
+                "replay --device cpu --layout {layout} --device-cache 0 --host-cache {} \
+                 --disk disk --disk-cache {disk_bytes} {flags}",
+                target["host_bytes_with_disk"]
+            );
+            point(run(&replay, &json!({}), &[]))["hit_tokens"].as_f64().unwrap()
+                / plan["targets"]["possible_hit_tokens"].as_f64().unwrap()
+        };
+        let disk_bytes = target["disk_bytes"].as_u64().unwrap();
+        let shares = [share(disk_bytes), share(disk_bytes / 2)];
+        assert!(shares[0] > 0.89 && shares[1] < 0.89, "{layout}: {shares:?}");
+    }
 }
 
 #[test]

@@ -157,6 +157,29 @@ fn the_block_size_comes_from_the_row_the_flag_or_the_lengths() {
 }
 
 #[test]
+fn a_checkpoint_follows_the_last_whole_block_of_any_size() {
+    let turn =
+        |len: u32, ids: Value| json!({"block_size": 48, "input_length": len, "hash_ids": ids});
+    let blocks = json!([turn(130, json!([1, 2, 3])), turn(150, json!([1, 2, 4, 5]))]);
+    // A session's next turn shares the partial block too.
+    let session = json!([
+        {"session_id": 1, "block_size": 48, "input_length": 128, "hash_ids": [1, 2, 3]},
+        {"session_id": 1, "delay": 1, "input_length": 24},
+    ]);
+    for (trace, hit) in [(lines(blocks), 96), (lines(session), 128)] {
+        let replay = "replay --device cpu --layout hybrid";
+        for command in [PLAN, replay, &format!("{replay} --concurrency 1")] {
+            let model = "--page-tokens 16 --bytes-per-token 16 --checkpoint-bytes 4KiB";
+            assert_eq!(
+                counts(&run(&format!("{command} {model}"), &trace)),
+                [hit, 280],
+                "{command}"
+            );
+        }
+    }
+}
+
+#[test]
 fn lengths_that_settle_no_block_size_are_refused() {
     let several =
         json!([{"input_length": 20, "hash_ids": [1]}, {"input_length": 30, "hash_ids": [1, 2]}]);
@@ -276,12 +299,14 @@ fn the_trace_vectors_give_their_counts_where_they_are_present() {
     let Ok(cases) = std::fs::read_to_string(path) else { return };
     for case in cases.lines().map(|line| serde_json::from_str::<Value>(line).unwrap()) {
         let flags = case["flags"].as_array().unwrap().iter().map(|flag| flag.as_str().unwrap());
-        let flags = flags.collect::<Vec<_>>().join(" ");
-        // A case with a config is about the model, not the trace's form.
-        if case["config"].is_null() {
-            let output = run(&format!("plan --policy lru {flags}"), lines(case["rows"].clone()));
-            let expected = ["hit_tokens", "prompt_tokens"].map(|key| case["expect"][key].as_u64());
-            assert_eq!(counts(&output).map(Some), expected, "{}", case["name"]);
+        let mut flags = flags.collect::<Vec<_>>().join(" ");
+        let config = tempfile::NamedTempFile::new().unwrap();
+        if !case["config"].is_null() {
+            std::fs::write(&config, case["config"].to_string()).unwrap();
+            flags += &format!(" --model-config {}", config.path().display());
         }
+        let output = run(&format!("plan --policy lru {flags}"), lines(case["rows"].clone()));
+        let expected = ["hit_tokens", "prompt_tokens"].map(|key| case["expect"][key].as_u64());
+        assert_eq!(counts(&output).map(Some), expected, "{}", case["name"]);
     }
 }

@@ -195,6 +195,9 @@ fn bad_flags_are_refused_with_the_cause() {
         ("replay --page-tokens 0", "a token or more"),
         ("replay no-such-trace", "no-such-trace"),
         ("plan --sizes 1GiB", "--model-config"),
+        ("plan --packing 1.39", "--packing needs --model-config"),
+        ("plan --bytes-per-token 1 --packing 0.72", "`0.72` is not a ratio"),
+        ("plan --bytes-per-token 1 --packing NaN", "`NaN` is not a ratio"),
     ] {
         let output = run(arguments);
         assert!(

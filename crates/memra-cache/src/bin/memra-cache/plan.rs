@@ -1,6 +1,9 @@
 //! `plan`: hit ratios by size and policy, from the cache's own index.
 
 mod chart;
+mod packing;
+mod report;
+mod search;
 mod targets;
 mod workload;
 
@@ -8,11 +11,12 @@ use std::io::Write;
 use std::path::PathBuf;
 
 use anyhow::{Context, Result, ensure};
-use serde_json::json;
+use memra_cache::Eviction;
 
-use crate::model_config::{ModelFlags, ModelSizes, charged_token_bytes};
-use crate::{Policy, percent, progress, size, trace};
-use targets::Targets;
+use crate::model_config::{ModelFlags, ModelSizes};
+use crate::{Policy, progress, size, trace};
+use packing::Stored;
+use targets::{Question, Targets};
 use workload::Workload;
 
 #[derive(Debug, clap::Args)]
@@ -27,6 +31,18 @@ pub(crate) struct Options {
     sizes: Vec<u64>,
     #[command(flatten)]
     model: ModelFlags,
+    /// How many times smaller packed state is on the host and on disk. The sizes that reach most hits
+    /// always count it; --sizes and the table do only if it is given [default: 1.39 for a config
+    /// with bf16 keys and values, or else 1].
+    #[arg(long, value_name = "RATIO", value_parser = packing::parse_ratio)]
+    packing: Option<f64>,
+    /// The host memory in front of the disk, when finding the disk that reaches most hits
+    /// [default: about the least that will do].
+    #[arg(long, value_name = "SIZE", value_parser = size::parse)]
+    host_cache: Option<u64>,
+    /// Do not search for the sizes that reach most hits, which plays the trace some 20 times.
+    #[arg(long, conflicts_with = "host_cache")]
+    no_targets: bool,
     /// Tokens in a page.
     #[arg(long, value_name = "N", default_value_t = 512, value_parser = clap::value_parser!(u32).range(1..=1 << 20))]
     page_tokens: u32,
@@ -45,33 +61,34 @@ pub(crate) struct Options {
 struct Plan<'a> {
     options: &'a Options,
     model: ModelSizes,
-    page_bytes: Option<u64>,
+    /// The sizes that the rows go by, if the model's are known.
+    stored: Option<Stored>,
     prompt_tokens: u64,
     /// A capacity in pages, with a figure for each policy.
     rows: Vec<(usize, Vec<u64>)>,
     targets: Option<Targets>,
+    /// For a chart whose targets count packing while its rows do not: the hits of each row's memory
+    /// with packing, under the targets' policy.
+    packed_hits: Vec<(usize, u64)>,
 }
 
 pub(crate) fn run(options: &Options, out: &mut impl Write) -> Result<()> {
     let (model, page_tokens) = (options.model.read()?, options.page_tokens as usize);
-    let page_bytes =
-        model.token_bytes.map(|bytes| charged_token_bytes(bytes, page_tokens) * page_tokens as u64);
-    ensure!(
-        options.sizes.is_empty() || page_bytes.is_some(),
-        "--sizes needs --model-config or --bytes-per-token"
-    );
-    ensure!(
-        model.state_bytes() == 0 || page_bytes.is_some(),
-        "--checkpoint-bytes needs --model-config or --bytes-per-token"
-    );
-    ensure!(
-        options.pages.is_empty() || model.token_bytes != Some(0),
-        "this model keeps only checkpoints, so give its capacities with --sizes, not --pages"
-    );
+    options.check(&model)?;
     model.introduce(options.json, out)?;
+    if model.config.is_some()
+        && packing::default_ratio(&model) == 1.0
+        && options.packing > Some(1.0)
+    {
+        eprintln!(
+            "memra-cache: warning: counting --packing, though the cache packs only bf16 keys and \
+             values"
+        );
+    }
+    let stored = Stored::new(&model, page_tokens, options.packing.unwrap_or(1.0));
     let requests = options.source.read()?;
-    let workload = Workload::new(&requests, page_tokens, page_bytes, model.state_bytes());
-    let sizes = options.sizes.iter().map(|size| (size / page_bytes.unwrap_or(1)) as usize);
+    let workload = Workload::new(&requests, page_tokens, stored);
+    let sizes = options.sizes.iter().map(|size| (size / workload.bytes(1)) as usize);
     let mut capacities: Vec<usize> =
         options.pages.iter().map(|&pages| pages as usize).chain(sizes).collect();
     if capacities.is_empty() {
@@ -86,25 +103,21 @@ pub(crate) fn run(options: &Options, out: &mut impl Write) -> Result<()> {
             .map(|&policy| workload.hit_tokens(pages, policy).inspect(|_| bar.inc(1)));
         Ok((pages, hits.collect::<Result<_>>()?))
     };
-    let rows: Vec<(usize, Vec<u64>)> = capacities.into_iter().map(row).collect::<Result<_>>()?;
-    let shows_targets = page_bytes.is_some() && (!options.json || options.chart.is_some());
-    let find_targets = |column: usize| {
-        bar.set_message("finding the sizes that reach most hits");
-        let known = rows.iter().map(|(pages, hits)| (*pages, hits[column])).collect();
-        Targets::find(&workload, options.policy[column], known)
-    };
-    let targets = target_column(&options.policy).filter(|_| shows_targets).map(find_targets);
-    let targets = targets.transpose()?;
-    bar.finish_and_clear();
-
-    let plan = Plan {
+    let mut plan = Plan {
         options,
         model,
-        page_bytes,
+        stored,
         prompt_tokens: requests.iter().map(|request| request.len as u64).sum(),
-        rows,
-        targets,
+        rows: capacities.into_iter().map(row).collect::<Result<_>>()?,
+        targets: None,
+        packed_hits: Vec::new(),
     };
+    if !options.no_targets {
+        bar.set_message("finding the sizes that reach most hits");
+        plan.find_targets(&requests)?;
+    }
+    bar.finish_and_clear();
+
     if options.json {
         plan.write_json(out)?
     } else {
@@ -117,81 +130,57 @@ pub(crate) fn run(options: &Options, out: &mut impl Write) -> Result<()> {
     Ok(())
 }
 
-/// The cache's default policy if it was asked for, or else the first that a cache can run.
-fn target_column(policies: &[Policy]) -> Option<usize> {
-    let adaptive = policies.iter().position(|&policy| policy == Policy::Adaptive);
-    adaptive.or_else(|| policies.iter().position(|policy| policy.eviction().is_some()))
-}
-
-impl Plan<'_> {
-    /// The size of so many pages, if a page's is known.
-    fn memory(&self, pages: usize) -> Option<String> {
-        self.page_bytes.map(|bytes| size::bytes(bytes.saturating_mul(pages as u64)))
-    }
-
-    fn write_json(&self, out: &mut impl Write) -> Result<()> {
-        for (column, policy) in self.options.policy.iter().enumerate() {
-            for (pages, hits) in &self.rows {
-                let point = json!({
-                    "policy": policy.name(),
-                    "pages": pages,
-                    "prompt_tokens": self.prompt_tokens,
-                    "hit_tokens": hits[column],
-                    "bytes_per_token": self.model.token_bytes,
-                    "state_bytes": self.model.state_bytes(),
-                });
-                writeln!(out, "{point}")?;
-            }
+impl Options {
+    fn check(&self, model: &ModelSizes) -> Result<()> {
+        for (flag, is_given) in [
+            ("--sizes", !self.sizes.is_empty()),
+            ("--checkpoint-bytes", model.state_bytes() > 0),
+            ("--packing", self.packing.is_some()),
+            ("--host-cache", self.host_cache.is_some()),
+        ] {
+            ensure!(
+                !is_given || model.token_bytes.is_some(),
+                "{flag} needs --model-config or --bytes-per-token"
+            );
         }
+        ensure!(
+            self.pages.is_empty() || model.token_bytes != Some(0),
+            "this model keeps only checkpoints, so give its capacities with --sizes, not --pages"
+        );
         Ok(())
     }
 
-    fn write_table(&self, out: &mut impl Write) -> Result<()> {
-        let (tokens, source, page_tokens) =
-            (size::count(self.prompt_tokens), self.options.source.name(), self.options.page_tokens);
-        writeln!(
-            out,
-            "Share of {tokens} prompt tokens hit, from {source}, in {page_tokens}-token pages\n"
-        )?;
-        let header =
-            ["pages".to_owned()].into_iter().chain(self.page_bytes.map(|_| "memory".to_owned()));
-        let mut lines = vec![
-            header
-                .chain(self.options.policy.iter().map(|policy| policy.name()))
-                .collect::<Vec<_>>(),
-        ];
-        for (pages, hits) in &self.rows {
-            let memory = self.memory(*pages);
-            let shares =
-                hits.iter().map(|&hit| format!("{:.2}%", percent(hit, self.prompt_tokens)));
-            lines.push(
-                [size::count(*pages as u64)].into_iter().chain(memory).chain(shares).collect(),
-            );
-        }
-        for cells in lines {
-            writeln!(
-                out,
-                "{}",
-                cells.iter().map(|cell| format!("{cell:>12}")).collect::<String>()
-            )?;
-        }
-        if self.model.state_bytes() > 0 && self.options.policy.contains(&Policy::Optimal) {
-            writeln!(
-                out,
-                "\n`optimal` is a loose bound here: it has a free checkpoint at every page."
-            )?;
-        }
-        self.write_targets(out)
+    /// The cache's default policy, unless only others that a cache can run were asked for.
+    fn target_policy(&self) -> (Policy, Eviction) {
+        let first = self.policy.iter().find_map(|&policy| Some((policy, policy.eviction()?)));
+        let other = first.filter(|_| !self.policy.contains(&Policy::Adaptive));
+        other.unwrap_or((Policy::Adaptive, Eviction::Adaptive))
+    }
+}
+
+impl Plan<'_> {
+    /// The size of so many of the rows' pages, if a page's is known.
+    fn bytes(&self, pages: usize) -> Option<u64> {
+        self.stored.map(|stored| stored.page_bytes.saturating_mul(pages as u64))
     }
 
-    fn write_targets(&self, out: &mut impl Write) -> Result<()> {
-        let Some(Targets { policy, possible, sizes }) = &self.targets else { return Ok(()) };
-        let share = percent(*possible, self.prompt_tokens);
-        writeln!(out, "\nA cache that never evicts hits {share:.2}%.")?;
-        for &(target, pages) in sizes {
-            let (memory, policy) = (self.memory(pages).unwrap_or_default(), policy.name());
-            writeln!(out, "{target}% of those hits take {memory} of host memory ({policy}).")?;
+    /// Does nothing if the model's sizes are not known.
+    fn find_targets(&mut self, requests: &[trace::Request]) -> Result<()> {
+        let (options, page_tokens) = (self.options, self.options.page_tokens as usize);
+        let ratio = options.packing.unwrap_or(packing::default_ratio(&self.model));
+        let Some(stored) = Stored::new(&self.model, page_tokens, ratio) else { return Ok(()) };
+        let workload = Workload::new(requests, page_tokens, Some(stored));
+        let (policy, eviction) = options.target_policy();
+        let differs = self.stored.is_some_and(|rows| !rows.has_sizes_of(stored));
+        if differs && options.chart.is_some() {
+            for &(pages, _) in &self.rows {
+                let packed_pages = self.bytes(pages).unwrap_or(0) / stored.page_bytes;
+                self.packed_hits.push((pages, workload.hit_tokens(packed_pages as usize, policy)?));
+            }
         }
+        let question =
+            Question { workload, stored, policy, eviction, front_bytes: options.host_cache };
+        self.targets = Some(question.answer()?);
         Ok(())
     }
 }

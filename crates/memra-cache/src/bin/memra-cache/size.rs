@@ -24,9 +24,20 @@ pub(crate) fn parse(text: &str) -> Result<u64, String> {
 }
 
 pub(crate) fn bytes(bytes: u64) -> String {
+    let (number, unit) = in_largest_unit(bytes);
+    format!("{} {unit}", format!("{number:.1}").trim_end_matches(".0"))
+}
+
+/// A size to buy, which is rounded up to three digits.
+pub(crate) fn at_least(bytes: u64) -> String {
+    let (number, unit) = in_largest_unit(bytes);
+    let scale = [100.0, 10.0].into_iter().find(|scale| number * scale < 1000.0).unwrap_or(1.0);
+    format!("{} {unit}", (number * scale).ceil() / scale)
+}
+
+fn in_largest_unit(bytes: u64) -> (f64, &'static str) {
     let power = (bytes.max(1).ilog2() as usize / 10).min(BINARY_UNITS.len() - 1);
-    let number = format!("{:.1}", bytes as f64 / (1u64 << (10 * power)) as f64);
-    format!("{} {}", number.trim_end_matches(".0"), BINARY_UNITS[power])
+    (bytes as f64 / (1u64 << (10 * power)) as f64, BINARY_UNITS[power])
 }
 
 pub(crate) fn count(count: u64) -> String {
@@ -53,5 +64,11 @@ mod tests {
             assert!(parse(text).unwrap_err().contains(text));
         }
         assert_eq!([0, 1536, 64 << 20].map(bytes), ["0 B", "1.5 KiB", "64 MiB"]);
+    }
+
+    #[test]
+    fn a_size_to_buy_is_never_rounded_down() {
+        let sizes = [0, 1025, 10 << 20, (10 << 20) + 1, (500 << 30) + 1].map(at_least);
+        assert_eq!(sizes, ["0 B", "1.01 KiB", "10 MiB", "10.1 MiB", "501 GiB"]);
     }
 }

@@ -61,12 +61,18 @@ pub(crate) struct Request {
     pub(crate) len: usize,
     /// The request is the first `len` tokens of this, which a session's turns have in common.
     prompt: Arc<Prompt>,
-    /// A power of two that divides every block size in the trace.
+    /// A later request can share only a multiple of this many of its tokens. A trace gives a partial
+    /// block an id of its own, so this is the block size, unless a session's next turn carries on.
     pub(crate) grain: usize,
 }
 
 impl Request {
-    /// Every `step`th token of the prompt, where `step` divides the grain. A block's tokens all
+    /// How many tokens each of its ids stands for.
+    pub(crate) fn block_tokens(&self) -> usize {
+        self.prompt.block_tokens
+    }
+
+    /// Every `step`th token of the prompt, where `step` divides the block size. A block's tokens all
     /// equal its id.
     pub(crate) fn tokens(&self, step: usize) -> Vec<u32> {
         self.prompt.tokens(self.len, step)
@@ -107,6 +113,11 @@ impl Reading {
     fn tenant(&self, request: usize) -> Option<String> {
         self.tenants.map(|tenants| (request % tenants as usize).to_string())
     }
+}
+
+/// The largest number that divides both.
+pub(crate) fn common_divisor(a: usize, b: usize) -> usize {
+    if b == 0 { a } else { common_divisor(b, a % b) }
 }
 
 fn generate(reading: &Reading) -> Vec<Request> {

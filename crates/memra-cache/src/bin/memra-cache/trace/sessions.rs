@@ -9,7 +9,7 @@ use foldhash::{HashMap, HashSet};
 use sha2::{Digest, Sha256};
 
 use super::parse::{Names, Row};
-use super::{MAX_TOKENS, Prompt, Reading, Request, block_size};
+use super::{MAX_TOKENS, Prompt, Reading, Request, block_size, common_divisor};
 
 /// A session as its last turn left it.
 struct History {
@@ -28,12 +28,14 @@ pub(super) fn requests(
 ) -> Result<Vec<Request>> {
     let sizes: HashSet<usize> =
         rows.iter().filter(|row| !row.ids.is_empty()).filter_map(|row| row.block_tokens).collect();
-    let grain =
-        sizes.iter().map(|size| 1 << size.trailing_zeros()).min().unwrap_or(block_size::USUAL);
-    let (prompts, prompt_of_request) = join_turns(&mut rows, order, grain, notes)?;
+    let common_size = sizes.iter().copied().reduce(common_divisor).unwrap_or(block_size::USUAL);
+    let (prompts, prompt_of_request) = join_turns(&mut rows, order, common_size, notes)?;
+    let mut turns = vec![0usize; prompts.len()];
+    prompt_of_request.iter().for_each(|&prompt| turns[prompt] += 1);
     let prompts: Vec<_> = prompts.into_iter().map(Arc::new).collect();
 
     let request = |(number, (&(index, arrival), prompt)): (usize, (_, usize))| {
+        let grain = if turns[prompt] > 1 { 1 } else { prompts[prompt].block_tokens };
         let (row, prompt): (&Row, _) = (&rows[index], prompts[prompt].clone());
         let stated = || row.names.tenant.as_deref().unwrap_or_default().to_owned();
         let tenant = reading.tenant(number).unwrap_or_else(stated);
@@ -46,11 +48,11 @@ pub(super) fn requests(
 }
 
 /// Gives each later turn its whole length and its session's names. Returns the prompts, and the
-/// index of one for each entry of `order`.
+/// index of one for each entry of `order`. A row with no ids gets blocks of `common_size`.
 fn join_turns(
     rows: &mut [Row],
     order: &[(usize, Duration)],
-    grain: usize,
+    common_size: usize,
     notes: &mut Vec<String>,
 ) -> Result<(Vec<Prompt>, Vec<usize>)> {
     let mut own_ids = unused_ids(rows);
@@ -60,7 +62,7 @@ fn join_turns(
     for &(index, _) in order {
         let row = &mut rows[index];
         let ids = mem::take(&mut row.ids);
-        let block_tokens = row.block_tokens.filter(|_| !ids.is_empty()).unwrap_or(grain);
+        let block_tokens = row.block_tokens.filter(|_| !ids.is_empty()).unwrap_or(common_size);
         let history = row.delay_ns.and(row.session).and_then(|session| histories.get(&session));
         let prompt = if let Some(history) = history {
             let prompt = &mut prompts[history.prompt];
