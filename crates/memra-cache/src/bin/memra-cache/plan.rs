@@ -112,8 +112,12 @@ pub(crate) fn run(options: &Options, out: &mut impl Write) -> Result<()> {
         targets: None,
         packed_hits: Vec::new(),
     };
+    // The search takes far longer than the table, which need not wait for it.
+    if !options.json {
+        bar.suspend(|| plan.write_table(out))?;
+    }
     if !options.no_targets {
-        bar.set_message("finding the sizes that reach most hits");
+        bar.set_message("finding the sizes that reach most hits (--no-targets skips this)");
         plan.find_targets(&requests)?;
     }
     bar.finish_and_clear();
@@ -121,7 +125,7 @@ pub(crate) fn run(options: &Options, out: &mut impl Write) -> Result<()> {
     if options.json {
         plan.write_json(out)?
     } else {
-        plan.write_table(out)?
+        plan.write_conclusion(out)?
     }
     if let Some(path) = &options.chart {
         std::fs::write(path, chart::draw(&plan))

@@ -9,9 +9,6 @@ use super::Plan;
 use super::targets::{Target, Targets};
 use crate::{Policy, percent, size};
 
-/// A disk tier numbers its 4 KiB blocks in 32 bits.
-const LARGEST_DISK: u64 = 16 << 40;
-
 impl Plan<'_> {
     /// One line for each size and policy. Each has the targets, so that no line is of another kind.
     pub(super) fn write_json(&self, out: &mut impl Write) -> Result<()> {
@@ -69,6 +66,11 @@ impl Plan<'_> {
                 "\n`optimal` is a loose bound here: it has a free checkpoint at every page."
             )?;
         }
+        Ok(out.flush()?)
+    }
+
+    /// What follows the table: the targets, and what was taken to be packed.
+    pub(super) fn write_conclusion(&self, out: &mut impl Write) -> Result<()> {
         match (&self.targets, self.stored) {
             (Some(targets), _) => self.write_targets(targets, out)?,
             (None, Some(stored)) => writeln!(out, "\n{}", stored.describe(&self.model))?,
@@ -94,9 +96,6 @@ impl Plan<'_> {
                 out,
                 "{percent}% of those hits take {host} of host memory ({policy}){other_way}."
             )?;
-        }
-        if sizes.iter().any(|target| target.disk_bytes > Some(LARGEST_DISK)) {
-            writeln!(out, "One cache uses at most {} of disk.", size::bytes(LARGEST_DISK))?;
         }
         writeln!(out, "{}", stored.describe(&self.model))?;
         if self.stored.is_some_and(|rows| !rows.has_sizes_of(*stored)) {
