@@ -40,7 +40,7 @@ pub(crate) struct Options {
     /// [default: about the least that will do].
     #[arg(long, value_name = "SIZE", value_parser = size::parse)]
     host_cache: Option<u64>,
-    /// Do not search for the sizes that reach most hits, which plays the trace some 20 times.
+    /// Do not search for the sizes that reach most hits, which plays the trace many times.
     #[arg(long, conflicts_with = "host_cache")]
     no_targets: bool,
     /// Tokens in a page.
