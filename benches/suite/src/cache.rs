@@ -1,6 +1,7 @@
 //! The prefix cache: moving entries, and finding them.
 
 mod busy;
+mod capacity;
 mod compute;
 mod engine;
 mod lookups;
@@ -9,6 +10,7 @@ mod steps;
 mod transfers;
 
 use crate::harness::Bench;
+use crate::state::Sample;
 
 pub(crate) fn run(bench: &Bench) {
     bench.on_gpu("busy-copying", busy::copying);
@@ -27,6 +29,7 @@ pub(crate) fn run(bench: &Bench) {
     bench.on_gpu("restore-device", transfers::restore_from_device);
     bench.on_gpu("restore-hybrid", transfers::restore_hybrid);
     bench.on_gpu("compute-beside-restore", |gpu| compute::beside_restore(bench, gpu));
+    bench.on_cpu("packed-capacity", || capacity::full_host(&Sample::of(bench)?));
     bench.on_cpu("spill-disk", lower::spill_disk);
     bench.on_cpu("restore-disk", lower::restore_disk);
     bench.on_cpu("restore-remote", lower::restore_remote);

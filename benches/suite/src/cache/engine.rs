@@ -1,9 +1,11 @@
-//! An engine's memory, with random state in shuffled blocks.
+//! An engine's memory, with random or given state in shuffled blocks.
 
 use anyhow::{Result, ensure};
 use memra_cache::{Arrangement, Attention, Builder, Cache, Layout, Model, Scope, State, Tier};
 use memra_core::{DType, Device, Stream};
 use memra_tensor::{Root, ViewMut};
+
+use crate::state::Sample;
 
 pub(super) const PAGE_TOKENS: usize = 16;
 pub(super) const GIB: usize = 1 << 30;
@@ -51,6 +53,20 @@ impl Engine {
     /// With as many tokens as fill `bytes`.
     pub(super) fn dense(layout: &Layout, bytes: usize) -> Result<Self> {
         Self::new(layout, bytes / layout.page_bytes() as usize * PAGE_TOKENS, |_| 0)
+    }
+
+    /// Puts `sample`, if there is one, in place of the random state. Each plane takes up the sample
+    /// where the one before it stopped.
+    pub(super) fn holding(mut self, sample: Option<&Sample>) -> Result<Self> {
+        let Some(sample) = sample else { return Ok(self) };
+        let state = sample.repeated(self.bytes());
+        let mut rest = &state[..];
+        for root in &mut self.planes {
+            let (plane, later) = rest.split_at(root.extent().len());
+            root.view_mut(DType::U8, &[plane.len()])?.upload(plane, &self.stream)?;
+            rest = later;
+        }
+        Ok(self)
     }
 
     pub(super) fn bytes(&self) -> usize {
