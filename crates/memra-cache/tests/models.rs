@@ -116,6 +116,8 @@ fn each_kind_of_layer_has_its_size() {
             (64, 3 * 64 * 38),
         ),
         (small("mamba", json!({})), (0, 4 * 64 * 19 * 2)),
+        (small("falcon_mamba", json!({"expand": 16, "intermediate_size": 64})), (0, 4 * 64 * 38)),
+        (small("gemma4_unified", json!({})), (2 * 2 * 512 * 2, 3 * 1024 * 64)),
         (small("lfm2", json!({"full_attn_idxs": [0, 2]})), (128, 2 * 32 * 2 * 2)),
         (
             small("nemotron_h", json!({"hybrid_override_pattern": "M-*E"})),
@@ -142,6 +144,15 @@ fn the_element_type_is_the_engines_then_the_quantizations_then_the_models() {
 }
 
 #[test]
+fn a_multimodal_models_own_type_comes_before_its_language_models() {
+    for (whole, expected) in [(json!("bfloat16"), DType::BF16), (json!(null), DType::F32)] {
+        let text = small("llama", json!({"dtype": "float32"}));
+        let config = json!({"model_type": "llava", "torch_dtype": whole, "text_config": text});
+        assert_eq!(parse(&config).unwrap().cache_dtype(), expected, "{config}");
+    }
+}
+
+#[test]
 fn pythons_bare_infinity_and_nan_are_read() {
     let text = br#"{"a": "\" NaN", "limit": [-Infinity, Infinity, NaN], "model_type": "gpt2"}"#;
     assert_eq!(ModelConfig::parse(text).unwrap().bytes_per_token(), 36_864);
@@ -158,6 +169,10 @@ fn an_unknown_family_with_any_sign_of_other_layers_is_refused() {
         ("mamba_d_state", json!(16)),
         ("v_head_dim", json!(4)),
         ("num_query_groups", json!(1)),
+        ("num_attention_groups", json!(1)),
+        ("n_local_heads", json!(1)),
+        ("dense_attention_every_n_layers", json!(2)),
+        ("window_tokens", json!(128)),
         ("flavours", json!([0, 0, 0, 1])),
     ] {
         let error = parse(&small("unheard_of", json!({key: value}))).unwrap_err();
@@ -175,6 +190,7 @@ fn what_is_missing_or_wrong_is_named() {
         (small("llama", json!({"num_hidden_layers": 1_000_000})), "4,096"),
         (small("llama", json!({"num_attention_heads": 0})), "above 0"),
         (small("llama", json!({"kv_lora_rank": 64})), "`kv_lora_rank`"),
+        (small("deepseek_v2", json!({"use_mla": false})), "`use_mla`"),
         (small("llama", json!({"dtype": "int3"})), "int3"),
         (small("gemma2", json!({"layer_types": ["full_attention"]})), "one for each layer"),
         (small("gemma2", json!({"layer_types": vec!["novel"; 4]})), "novel"),
@@ -254,11 +270,12 @@ fn plan_and_replay_agree_on_models_with_checkpoints() {
             let point = point(run(&format!("{command} {flags}"), &config, &[]));
             100.0 * point["hit_tokens"].as_f64().unwrap() / point["prompt_tokens"].as_f64().unwrap()
         };
-        let planned = share("plan --sizes 4MiB");
+        let planned = share("plan --no-targets --sizes 4MiB");
         let replayed = share("replay --device cpu --device-cache 0 --host-cache 4MiB");
         assert!((planned - replayed).abs() < 0.5, "{policy}: {planned} and {replayed}");
         // The tier is small enough to evict, and large enough to hit.
-        assert!(planned > 1.0 && planned + 1.0 < share("plan --sizes 4GiB"), "{policy}: {planned}");
+        let ample = share("plan --no-targets --sizes 4GiB");
+        assert!(planned > 1.0 && planned + 1.0 < ample, "{policy}: {planned}");
     }
 }
 
@@ -279,6 +296,7 @@ fn plan_finds_and_marks_the_memory_and_disk_that_reach_most_hits() {
     for line in [
         "never evicts hits 49.90%",
         "90% of those hits take 7.2 MiB of host memory (lru), or 7.",
+        "the disk keeps up",
         "pages pack 1.39 times smaller",
     ] {
         assert!(table.contains(line), "{table}");

@@ -15,13 +15,15 @@ pub(super) struct DTypes {
 }
 
 impl DTypes {
-    /// The first of `parts` to name a type decides it.
+    /// The first of `parts` to name a type decides it, except that the last decides the model's:
+    /// transformers loads every part of a multimodal model in the type of the whole.
     pub(super) fn read(
         parts: &[&Object],
         family: &Family,
         rows: Option<DType>,
     ) -> Result<Self, ConfigError> {
-        let model = named(parts, &["dtype", "torch_dtype"])?.unwrap_or(DType::BF16);
+        let outermost_first: Vec<_> = parts.iter().rev().copied().collect();
+        let model = named(&outermost_first, &["dtype", "torch_dtype"])?.unwrap_or(DType::BF16);
         let rows = match rows {
             Some(rows) => rows,
             None => quantized(parts)?.unwrap_or(model),

@@ -56,6 +56,8 @@ static FAMILIES: &[Family] = &[
         .pattern(Pattern::FullEvery(5)).defaults(&[(WINDOW, 512), ("num_kv_shared_layers", 15)]),
     family(&["gemma4", "gemma4_text"], [30, 2304, 8, 4, 256])
         .pattern(Pattern::FullEveryAndLast(6)).rows(Rows::GlobalHeads).defaults(&[(WINDOW, 512), ("global_head_dim", 512)]),
+    family(&["gemma4_unified", "gemma4_unified_text"], [30, 2304, 8, 4, 256])
+        .pattern(Pattern::FullEveryAndLast(6)).rows(Rows::GlobalHeads).defaults(&[(WINDOW, 1024), ("global_head_dim", 512)]),
     family(&["llama4", "llama4_text"], [48, 5120, 40, 8, 128])
         .pattern(Pattern::ChunksWithRope).defaults(&[("attention_chunk_size", 8192)]),
 
@@ -80,7 +82,7 @@ static FAMILIES: &[Family] = &[
     family(&["granitemoehybrid"], [32, 4096, 32, 0, 0]).pattern(Pattern::Listed).mixer(Mixer::Mamba2).defaults(MAMBA2),
     family(&["mamba2"], [64, 4096, 0, 0, 0]).pattern(Pattern::Listed).mixer(Mixer::Mamba2)
         .defaults(&[("mamba_expand", 2), ("mamba_d_state", 128), ("mamba_n_groups", 8), ("mamba_d_conv", 4)]),
-    family(&["mamba", "falcon_mamba"], [32, 768, 0, 0, 0]).pattern(Pattern::Listed).mixer(Mixer::Mamba).defaults(MAMBA),
+    family(&["mamba", "falcon_mamba"], [32, 768, 0, 0, 0]).pattern(Pattern::Listed).mixer(Mixer::MambaByWidth).defaults(MAMBA),
     family(&["jamba"], [32, 4096, 32, 8, 0]).pattern(Pattern::Periodic).mixer(Mixer::Mamba)
         .defaults(&[("attn_layer_period", 8), ("attn_layer_offset", 4), ("mamba_expand", 2), ("mamba_d_state", 16), ("mamba_d_conv", 4)]),
     family(&["lfm2"], [32, 2560, 32, 8, 0]).pattern(Pattern::ListedOrFull).mixer(Mixer::Convolution).defaults(&[("conv_L_cache", 3)]),

@@ -23,6 +23,8 @@ pub(super) enum Rows {
 pub(super) enum Mixer {
     GatedDelta,
     Mamba,
+    /// Mamba in a model with no MLP, where `intermediate_size` is its width whatever `expand` says.
+    MambaByWidth,
     Mamba2,
     /// Mamba-2 whose width is given in heads.
     Mamba2ByHeads,
@@ -39,6 +41,9 @@ pub(super) fn layers(settings: &Settings<'_>) -> Result<Vec<ModelLayer>, ConfigE
 /// Refuses a variant that changes the state in a way that its family's rules do not cover.
 fn check_supported(settings: &Settings<'_>) -> Result<(), ConfigError> {
     let rows = settings.family.rows;
+    if rows == Rows::Latent && settings.value("use_mla").is_some_and(|used| used == false) {
+        return Err(unsupported("use_mla"));
+    }
     let foreign = [
         ("kv_lora_rank", rows != Rows::Latent),
         ("index_head_dim", rows != Rows::Latent),
@@ -185,6 +190,9 @@ fn recurrent(settings: &Settings<'_>) -> Result<Recurrent, ConfigError> {
         None => return Err(unsupported("layer_types")),
         Some(Mixer::Convolution) => (need(HIDDEN)?, need("conv_L_cache")?, 0),
         Some(Mixer::Mamba) => mamba(expanded()?, 0)?,
+        Some(Mixer::MambaByWidth) => {
+            mamba(settings.size("intermediate_size")?.map_or_else(expanded, Ok)?, 0)?
+        }
         Some(Mixer::Mamba2) => {
             let width = settings.size("mamba_d_ssm")?.map_or_else(expanded, Ok)?;
             mamba(width, need("mamba_n_groups")?)?

@@ -15,6 +15,7 @@ const SIGNS: &[&str] = &[
     "per_layer", "pattern", "attn_layer", "attention_layer", "attn_type", "attention_type",
     "full_att", "attn_config", "cross_att", "encoder_decoder", "kv_", "_kv", "key_value",
     "query_group", "head_dim", "head_size", "use_cla", "loop", "ut_steps", "cycles", "dim_head",
+    "attention_group", "_heads", "gqa", "mqa", "multiquery", "every_n", "blocksparse",
 ];
 /// A setting with one of these in its name has no bearing on the state.
 const HARMLESS: &[&str] = &[
@@ -23,7 +24,8 @@ const HARMLESS: &[&str] = &[
     "ffn",
     "expert",
     "qkv",
-    "token",
+    "token_id",
+    "token_index",
     "vision",
     "image",
     "audio",

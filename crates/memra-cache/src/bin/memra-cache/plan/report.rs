@@ -97,6 +97,9 @@ impl Plan<'_> {
                 "{percent}% of those hits take {host} of host memory ({policy}){other_way}."
             )?;
         }
+        if sizes.iter().any(|target| target.disk_bytes > Some(0)) {
+            writeln!(out, "Assuming that the disk keeps up, and loads one request at a time.")?;
+        }
         writeln!(out, "{}", stored.describe(&self.model))?;
         if self.stored.is_some_and(|rows| !rows.has_sizes_of(*stored)) {
             writeln!(out, "The table does not count packing unless that flag is given.")?;
