@@ -141,6 +141,26 @@ fn rows_without_ids_share_nothing() {
 }
 
 #[test]
+fn an_empty_list_hides_neither_a_rows_other_ids_nor_its_length() {
+    for (row, hit) in [
+        (json!({"hash_ids": [], "input_length": 4, "prompt_token_ids": [1, 2, 3, 4]}), 3),
+        (json!({"tokens": [], "prompt_token_ids": [1, 2, 3, 4]}), 3),
+        (json!({"prompt_token_ids": [], "input_length": 4}), 0),
+    ] {
+        assert_eq!(counts(&plan("--page-tokens 1", json!([row, row]))), [hit, 8], "{row}");
+    }
+}
+
+#[test]
+fn milliseconds_that_could_as_well_be_seconds_are_said_to_be_assumed() {
+    for (gap, in_doubt) in [(30, true), (300, false)] {
+        let rows = (0..3000).map(|row| json!({"timestamp": row * gap, "tokens": [1]}));
+        let said = stderr(&plan("", rows.collect()));
+        assert_eq!(said.contains("assuming timestamps in milliseconds"), in_doubt, "{said}");
+    }
+}
+
+#[test]
 fn the_block_size_comes_from_the_row_the_flag_or_the_lengths() {
     let rows = |size: Option<u32>| {
         json!([

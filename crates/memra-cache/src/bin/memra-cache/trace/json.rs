@@ -37,6 +37,10 @@ impl<'a> Json<'a> {
         self.0.starts_with('[')
     }
 
+    pub(super) fn is_empty_list(self) -> bool {
+        self.0.strip_prefix('[').is_some_and(|items| items.trim_start() == "]")
+    }
+
     pub(super) fn is_number_or_string(self) -> bool {
         self.0.starts_with(|first| matches!(first, '"' | '-' | '0'..='9'))
     }

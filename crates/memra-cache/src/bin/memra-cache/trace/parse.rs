@@ -61,7 +61,14 @@ impl Parser {
             "timestamp", "delay", "session_id", "tenant", "model", "cache_salt",
         ])?;
         // Beside another kind of ids, `tokens` is sometimes a count.
-        let prompt = match (hash_ids, tokens.filter(|tokens| tokens.is_list()), prompt_token_ids) {
+        let mut lists = [hash_ids, tokens.filter(|tokens| tokens.is_list()), prompt_token_ids];
+        // An exporter may write an empty list for each kind of ids that it does not have.
+        let filled = lists.map(|list| list.filter(|list| !list.is_empty_list()));
+        if input_length.is_some() || filled.iter().any(Option::is_some) {
+            lists = filled;
+        }
+        let [hash_ids, tokens, prompt_token_ids] = lists;
+        let prompt = match (hash_ids, tokens, prompt_token_ids) {
             (None, Some(tokens), _) => token_ids("tokens", tokens)?,
             (None, None, Some(tokens)) => token_ids("prompt_token_ids", tokens)?,
             _ => self.block_ids(hash_ids, input_length, block_size)?,

@@ -59,7 +59,8 @@ impl TimeUnit {
             None => Nanoseconds,
         };
 
-        let is_ordinary = (MINUTE..DAY).contains(&span(unit)) && (0.01..10.0).contains(&gap(unit));
+        // Any faster, and the same numbers would be a likely trace in seconds.
+        let is_ordinary = (MINUTE..DAY).contains(&span(unit)) && (0.1..10.0).contains(&gap(unit));
         if unit != Milliseconds || !(dated.is_some() || (is_ordinary && !has_fractions)) {
             notes.push(format!(
                 "assuming timestamps in {}, which makes them span {}; --time-unit sets it",
