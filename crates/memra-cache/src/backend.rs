@@ -4,22 +4,23 @@
 mod disk;
 mod remote;
 
+use std::ops::Range;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use memra_pinned::Checksum;
 
 pub(crate) use disk::{Disk, DiskPlan};
-pub use disk::{DiskReport, inspect_disk, verify_disk};
+pub use disk::{DiskReport, WriteLimit, inspect_disk, verify_disk};
 #[cfg(feature = "redis")]
 pub use remote::RedisStore;
 pub(crate) use remote::Remote;
 pub use remote::{RemoteError, RemoteStore};
 
-use crate::error::Result;
-use crate::format::{Flaw, Header, Name};
+use crate::error::{Error, Result};
+use crate::format::{Header, Name, Payload};
 use crate::index::{Hint, Tier, TierStats, Usage};
-use crate::model::{Checkpoint, Layout, Owner, Prompt};
+use crate::model::{Checkpoint, Owner, Packed, Prompt};
 
 /// A tier below the host. Any thread may call any method at any time.
 pub(crate) trait Backend: Send + Sync + 'static {
@@ -33,16 +34,24 @@ pub(crate) trait Backend: Send + Sync + 'static {
     fn find(self: Arc<Self>, query: &Query<'_>) -> Result<Option<Match>>;
 
     /// Writes what it lacks of `chain`, taking the bytes from `source`.
-    fn write(&self, chain: &Chain, source: &dyn Source) -> Result<Written>;
+    fn write(&self, chain: &Chain, source: &dyn Source) -> Written;
 
     /// Forgets one tenant's records, or with none, everyone's.
     fn purge(&self, tenant: Option<&str>, deadline: Instant) -> Result<()>;
 
-    /// How long a written record may go without a [`write`](Self::write) that names it, if the tier
-    /// forgets what is not mentioned.
-    fn renew_after(&self) -> Duration {
-        Duration::MAX
+    /// Whether a prompt's next write should name its `old_pages` again, because the tier forgets
+    /// what is not mentioned. They were last named `age` ago, and `new_pages` have followed since.
+    fn needs_renewal(&self, _age: Duration, _old_pages: u64, _new_pages: u64) -> bool {
+        false
     }
+
+    /// False while it is known that a [`find`](Self::find) would only wait in vain. It never blocks.
+    fn is_answering(&self) -> bool {
+        true
+    }
+
+    /// Tries again whatever it has given up on, as a flush starts. It may block.
+    fn revive(&self) {}
 
     /// The length of its hit, if it is local. This changes nothing.
     fn probe(&self, _prompt: &Prompt<'_>) -> usize {
@@ -87,20 +96,27 @@ pub(crate) struct Query<'a> {
 pub(crate) struct Match {
     pub(crate) tokens: usize,
     /// From the prompt's first page.
-    pub(crate) pages: Vec<Name>,
-    pub(crate) checkpoint: Option<(Name, Arc<Checkpoint>)>,
+    pub(crate) pages: Vec<Record>,
+    pub(crate) checkpoint: Option<(Record, Arc<Checkpoint>)>,
     pub(crate) records: Arc<dyn Records>,
+}
+
+/// A record that was found, and the room that it needs.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub(crate) struct Record {
+    pub(crate) name: Name,
+    pub(crate) packed: Packed,
 }
 
 /// Where a [`Match`]'s records can be read.
 pub(crate) trait Records: Send + Sync {
-    /// Fills each record's memory in turn, and gives `arrived` the checksum that its bytes should
-    /// have. They are compared where they end up. It stops at the first that fails.
+    /// Fills each record's memory in turn, and gives `arrived` the checksums that their bytes should
+    /// have, a few at a time. They are compared where they end up. It stops at the first that fails.
     fn read(
         &self,
         wanted: &mut [Wanted<'_>],
         deadline: Instant,
-        arrived: &mut dyn FnMut(Checksum),
+        arrived: &mut dyn FnMut(&[Checksum]),
     ) -> Result<()>;
 
     /// Keeps the records up to `last` from being evicted until the result is dropped, if the tier
@@ -110,27 +126,15 @@ pub(crate) trait Records: Send + Sync {
     }
 }
 
-/// A record to read, and the memory to read it into.
+/// A record to read, and the memory for its payload.
 pub(crate) struct Wanted<'a> {
-    pub(crate) name: Name,
-    pub(crate) checkpoint: Option<&'a Checkpoint>,
+    pub(crate) record: &'a Record,
     pub(crate) memory: Vec<&'a mut [u8]>,
 }
 
 impl Wanted<'_> {
     fn bytes(&self) -> u64 {
         self.memory.iter().map(|part| part.len() as u64).sum()
-    }
-
-    /// Returns the header's checksum, if it is this record's header.
-    fn accept(&self, header: &Header, layout: &Layout, opaque: bool) -> Result<Checksum, Flaw> {
-        let described = |checkpoint: &Checkpoint| {
-            (checkpoint.tokens.clone(), checkpoint.sizes.clone(), checkpoint.metadata.to_tagged())
-        };
-        let found = header.fit(layout, opaque)?;
-        let agrees = header.name() == self.name
-            && found.as_deref().map(described) == self.checkpoint.map(described);
-        if agrees { Ok(header.checksum) } else { Err(Flaw::Damaged) }
     }
 }
 
@@ -141,6 +145,11 @@ pub(crate) struct Chain {
     /// The record that the first follows, which was written earlier, or else the scope's name.
     pub(crate) parent: Name,
     pub(crate) links: Vec<Link>,
+    /// When a write last named every record before these.
+    pub(crate) renewed: Instant,
+    /// Whether this is part of a flush. The tier then keeps the chain until it is
+    /// [settled](Backend::settle), if it has a say in that.
+    pub(crate) flushing: bool,
     /// The cache's clock.
     pub(crate) now: Duration,
 }
@@ -148,28 +157,72 @@ pub(crate) struct Chain {
 #[derive(Debug)]
 pub(crate) struct Link {
     pub(crate) name: Name,
+    /// It has no sections, since those are known only once the payload has been fetched.
     pub(crate) header: Header,
     /// Whether it was computed here and never written, and so should replace any copy, which may
     /// be the bad one that made the engine compute it.
     pub(crate) replaces: bool,
+    /// The chance that a later request uses it, if that is known.
+    pub(crate) chance: Option<f32>,
+}
+
+impl Chain {
+    /// The links from `first` on that have about `bytes` between them, and at least one.
+    fn batch_from(&self, first: usize, bytes: u64) -> Range<usize> {
+        let mut room = bytes;
+        let fits = |link: &&Link| {
+            room.checked_sub(link.header.plain_bytes).inspect(|&left| room = left).is_some()
+        };
+        first..first + self.links[first..].iter().take_while(fits).count().max(1)
+    }
 }
 
 /// The bytes of a [`Chain`].
-pub(crate) trait Source: Sync {
-    /// Gives `sink` the bytes of link number `link`, in order. Returns false if the entry has gone,
-    /// or turned out to be damaged.
-    fn read(&self, link: usize, sink: &mut dyn FnMut(&[u8]) -> Result<()>) -> Result<bool>;
+pub(crate) trait Source {
+    /// Brings the payloads of `links` within the CPU's reach, as far as their entries are still cached.
+    fn fetch(&self, links: Range<usize>) -> Result<Box<dyn Payloads>>;
 }
 
-/// How a write ended.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Written {
-    /// The tier has this many of the links. Any others have left memory.
-    Links(usize),
-    /// It has this many, and no room for the next.
-    Full(usize),
-    /// It no longer has the chain's parent, and wrote nothing.
+/// Payloads that stay in place until this is dropped.
+pub(crate) trait Payloads: Send {
+    fn list(&self) -> Vec<Payload<'_>>;
+
+    /// How many of them, from the first, pass their check. The one that fails is dropped from memory.
+    fn verify(&self) -> usize;
+}
+
+/// How far a write came.
+#[derive(Debug, Default)]
+pub(crate) struct Written {
+    /// How many of the links the tier now has.
+    pub(crate) links: usize,
+    /// The bytes that this write added.
+    pub(crate) bytes: u64,
+    /// Why it lacks the rest, if it does.
+    pub(crate) stop: Option<Stop>,
+}
+
+#[derive(Debug)]
+pub(crate) enum Stop {
+    /// The next entry has left memory.
+    Gone,
+    Full,
+    Limit,
+    /// The tier no longer has the chain's parent.
     Orphaned,
+    Failed(Error),
+}
+
+impl From<Stop> for Written {
+    fn from(stop: Stop) -> Self {
+        Self { stop: Some(stop), ..Self::default() }
+    }
+}
+
+impl<E: Into<Error>> From<E> for Stop {
+    fn from(error: E) -> Self {
+        Self::Failed(error.into())
+    }
 }
 
 /// The instant `duration` from now, or a year from now if that is sooner.

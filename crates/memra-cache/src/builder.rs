@@ -12,12 +12,16 @@ use crate::memory::{DeviceMemory, Grid, Memory, Slabs};
 use crate::request::Runtime;
 use crate::tiering::{Clock, Tiers};
 use crate::transfer::Devices;
-use crate::{Cache, Error, Eviction, Layout, Pool, RemoteStore, Result, Tier};
+use crate::{Cache, Error, Eviction, Layout, Pool, RemoteStore, Result, Tier, WriteLimit};
 
 const MOST_STAGING: u64 = 256 << 20;
 /// The least that is written ahead by default, and the smallest device tier that is worth a thread.
 const LEAST_WRITE_AHEAD: u64 = 2 << 30;
 const SMALL_DEVICE_TIER: u64 = 64 << 20;
+/// Packing reserves a little more than a page, which would cost a very small host tier a whole one.
+const FEWEST_PACKED_PAGES: u64 = 16;
+
+type Backends = Vec<Arc<dyn Backend>>;
 
 /// A cache's budgets and choices. Every budget is zero until it is set.
 #[must_use]
@@ -29,10 +33,12 @@ pub struct Builder {
     host_budget: u64,
     host_memory: Option<Blank>,
     disk: Option<(PathBuf, u64)>,
+    write_limit: Option<WriteLimit>,
     remote: Option<Box<dyn RemoteStore>>,
     io_timeout: Duration,
     write_ahead: Option<u64>,
     staging: Option<u64>,
+    packing: Option<bool>,
     eviction: Eviction,
     tenant_share: f64,
     events: usize,
@@ -50,10 +56,12 @@ impl Builder {
             host_budget: 0,
             host_memory: None,
             disk: None,
+            write_limit: None,
             remote: None,
             io_timeout: Duration::from_secs(10),
             write_ahead: None,
             staging: None,
+            packing: None,
             eviction: Eviction::default(),
             tenant_share: 1.0,
             events: 0,
@@ -109,6 +117,11 @@ impl Builder {
         Self { disk: Some((folder.into(), bytes)), ..self }
     }
 
+    /// Limits what the disk tier writes, to spare the drive. By default everything is written.
+    pub fn disk_write_limit(self, limit: WriteLimit) -> Self {
+        Self { write_limit: Some(limit), ..self }
+    }
+
     /// Writes entries to a store that other machines share, and reads theirs on
     /// [`lookup_remote`](Cache::lookup_remote) and [`prefetch`](Cache::prefetch). This too needs a host tier.
     pub fn remote(self, store: impl RemoteStore) -> Self {
@@ -140,6 +153,16 @@ impl Builder {
         Self { write_ahead: Some(bytes), ..self }
     }
 
+    /// Whether bf16 state is [packed](memra_pinned::packing) as it leaves the device. Nothing is lost,
+    /// and the host, the disk, a remote store and handoffs hold about 1.4 times as much. An entry
+    /// that does not shrink takes up to 1% more room.
+    ///
+    /// It is on by default where every device [can pack](memra_pinned::Copier::can_pack), unless the
+    /// host tier has room for fewer than 16 pages. Either way the cache reads records of both kinds.
+    pub fn packing(self, packs: bool) -> Self {
+        Self { packing: Some(packs), ..self }
+    }
+
     /// How each tier chooses what to evict.
     pub fn eviction(self, eviction: Eviction) -> Self {
         Self { eviction, ..self }
@@ -164,21 +187,6 @@ impl Builder {
     pub fn build(mut self) -> Result<Cache> {
         check_share(self.tenant_share)?;
         let layout = self.layout.clone();
-        let grid = Grid::new(&layout, self.pool.is_some());
-        if (self.disk.is_some() || self.remote.is_some())
-            && self.host_budget < u64::from(grid.page_cost.frames[Tier::Host]) * grid.host_frame
-        {
-            let reason = "a disk or remote tier is read through the host tier, which needs room for a page or more";
-            return Err(Error::Configuration(reason.into()));
-        }
-        let (opaque, backends) = (self.pool.is_some(), self.backends()?);
-        let (device, device_frames) = self.device_memory(&grid)?;
-        let host_frames = Grid::frames_in(self.host_budget, grid.host_frame);
-        let host = self.host_memory_of(u64::from(host_frames) * grid.host_frame)?;
-        let frames = ByTier([device_frames, host_frames]);
-        let write_ahead = self.write_ahead_frames(&grid, frames);
-        let index =
-            self.index(&grid, frames).with_events(self.events).with_write_ahead(write_ahead);
         let devices = Devices::open(layout.devices(), |device| {
             self.staging.unwrap_or(if device.is_cuda() {
                 (self.host_budget / 4).min(MOST_STAGING)
@@ -186,6 +194,24 @@ impl Builder {
                 0
             })
         })?;
+        let grid = self.grid(&devices)?;
+        if (self.disk.is_some() || self.remote.is_some())
+            && self.host_budget < u64::from(grid.page_cost.frames[Tier::Host]) * grid.host_frame
+        {
+            let reason = "a disk or remote tier is read through the host tier, which needs room for a page or more";
+            return Err(Error::Configuration(reason.into()));
+        }
+        let (opaque, (disk, backends)) = (self.pool.is_some(), self.backends()?);
+        let (device, device_frames) = self.device_memory(&grid)?;
+        let host_frames = Grid::frames_in(self.host_budget, grid.host_frame);
+        let host = self.host_memory_of(u64::from(host_frames) * grid.host_frame)?;
+        let frames = ByTier([device_frames, host_frames]);
+        let write_ahead = self.write_ahead_frames(&grid, frames);
+        let index = self
+            .index(&grid, frames)
+            .with_events(self.events)
+            .with_write_ahead(write_ahead)
+            .with_packing(grid.packing.clone());
 
         let layout_digest = layout.digest(opaque);
         let tiers = Tiers::new(
@@ -199,12 +225,24 @@ impl Builder {
         if write_ahead > 0 {
             runtime.tiers.start_writing_ahead()?;
         }
-        Ok(Cache { runtime, models: Arc::default(), layout_digest })
+        Ok(Cache { runtime, disk, models: Arc::default(), layout_digest })
     }
 
-    fn backends(&mut self) -> Result<Vec<Arc<dyn Backend>>> {
-        let (layout, opaque, mut backends) =
-            (&self.layout, self.pool.is_some(), Vec::<Arc<dyn Backend>>::new());
+    fn grid(&self, devices: &Devices) -> Result<Grid> {
+        let grid = Grid::new(&self.layout, self.pool.is_some());
+        let is_small = (1..self.layout.page_bytes().saturating_mul(FEWEST_PACKED_PAGES))
+            .contains(&self.host_budget);
+        if !self.packing.unwrap_or(devices.can_pack() && !is_small) {
+            return Ok(grid);
+        }
+        let grid = grid.with_packing(&self.layout, self.host_budget);
+        grid.packing.iter().try_for_each(|_| devices.prepare_packing())?;
+        Ok(grid)
+    }
+
+    fn backends(&mut self) -> Result<(Option<Arc<Disk>>, Backends)> {
+        let mut disk = None;
+        let (layout, opaque, mut backends) = (&self.layout, self.pool.is_some(), Backends::new());
         if let Some((folder, budget)) = &self.disk {
             let plan = DiskPlan {
                 layout: layout.clone(),
@@ -212,17 +250,14 @@ impl Builder {
                 eviction: self.eviction,
                 tenant_share: self.tenant_share,
             };
-            backends.push(Arc::new(Disk::open(folder, *budget, plan)?));
+            let opened = disk.insert(Arc::new(Disk::open(folder, *budget, plan)?));
+            opened.set_write_limit(self.write_limit);
+            backends.push(opened.clone());
         }
         if let Some(store) = self.remote.take() {
-            backends.push(Arc::new(Remote {
-                store,
-                layout: layout.clone(),
-                opaque,
-                timeout: self.io_timeout,
-            }));
+            backends.push(Arc::new(Remote::new(store, layout.clone(), opaque, self.io_timeout)));
         }
-        Ok(backends)
+        Ok((disk, backends))
     }
 
     fn index(&self, grid: &Grid, frames: ByTier<u32>) -> Index {

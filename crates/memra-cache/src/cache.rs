@@ -8,12 +8,13 @@ use std::time::Duration;
 
 use parking_lot::Mutex;
 
+use crate::backend::Disk;
 use crate::builder::check_share;
 use crate::index::Hint;
 use crate::model::Generation;
 use crate::request::Runtime;
 use crate::tiering::Tiers;
-use crate::{Builder, CacheEvents, Error, Layout, Model, Result, Scope, Stats};
+use crate::{Builder, CacheEvents, Error, Layout, Model, Result, Scope, Stats, WriteLimit};
 
 /// A prefix cache over device memory, pinned host memory and the tiers below.
 ///
@@ -27,6 +28,7 @@ use crate::{Builder, CacheEvents, Error, Layout, Model, Result, Scope, Stats};
 #[derive(Clone, Debug)]
 pub struct Cache {
     pub(crate) runtime: Arc<Runtime>,
+    pub(crate) disk: Option<Arc<Disk>>,
     /// The current generation of each model, by name.
     pub(crate) models: Arc<Mutex<HashMap<String, Arc<Generation>>>>,
     pub(crate) layout_digest: [u8; 32],
@@ -101,6 +103,23 @@ impl Cache {
         Ok(())
     }
 
+    /// Changes the disk tier's budget. It blocks while it evicts what no longer fits.
+    pub fn set_disk_budget(&self, bytes: u64) -> Result<()> {
+        self.disk()?.set_budget(bytes)
+    }
+
+    /// Changes the [limit on the disk tier's writes](Builder::disk_write_limit), or lifts it, as for
+    /// a last flush.
+    pub fn set_disk_write_limit(&self, limit: Option<WriteLimit>) -> Result<()> {
+        self.disk().map(|disk| disk.set_write_limit(limit))
+    }
+
+    fn disk(&self) -> Result<&Disk> {
+        self.disk
+            .as_deref()
+            .ok_or_else(|| Error::Configuration("this cache has no disk tier".into()))
+    }
+
     /// Hints that this conversation is over. What no other prompt shares of it is evicted first,
     /// unless it is used again.
     pub fn hint_finished(&self, scope: &Scope, tokens: &[u32]) -> Result<()> {
@@ -129,8 +148,9 @@ impl Cache {
     /// Writes every resident entry that the disk and remote tiers lack, and syncs the disk.
     ///
     /// It blocks, and unlike the writes that follow each store it never gives up for being behind.
-    /// The most recently used entries go last, so they are what a smaller disk keeps. After
-    /// [`Error::Unwritten`], all the rest has been written.
+    /// If it succeeds, the disk has every one of them. A disk that is too small, or that reaches its
+    /// write limit, takes the most recently used, and the result is [`Error::Unwritten`]. A remote
+    /// store has taken every one, and may evict as it likes.
     pub fn flush(&self) -> Result<()> {
         self.settle()?;
         self.runtime.spillers.flush(self.tiers())

@@ -99,7 +99,7 @@ pub enum Error {
     NoFingerprint(String),
     /// A flush left some prompts out of a lower tier, wholly or in part.
     #[error(
-        "the {tier} tier could not take {prompts} of the cached prompts: it failed, or is too small"
+        "the {tier} tier could not take {prompts} of the cached prompts: it failed, is too small, or reached its write limit"
     )]
     Unwritten {
         /// The nearest such tier.
@@ -107,6 +107,10 @@ pub enum Error {
         /// How many prompts it lacks.
         prompts: u64,
     },
+    /// The file system has less room than the disk tier's budget, and too little for what was to be
+    /// written even after evicting.
+    #[error("the disk that holds {} is full", .0.display())]
+    DiskFull(PathBuf),
     /// Another cache has the disk tier's folder open.
     #[error("{} is in use by another cache: give each process a folder of its own", .0.display())]
     FolderInUse(PathBuf),
@@ -117,7 +121,7 @@ pub enum Error {
     #[error("{} is not a cache's folder", .0.display())]
     NotAStore(PathBuf),
     /// A store or a stream was written by a later version.
-    #[error("this is in format {0}, and this version of Memra reads format 1")]
+    #[error("this is in format {0}, and this version of Memra reads formats 1 and 2")]
     NewerFormat(u32),
     /// The system refused a read, a write or a thread.
     #[error("cannot {action}: {cause}")]
@@ -198,6 +202,7 @@ impl Error {
             Self::Io { .. } | Self::NewerFormat(_) => ErrorKind::Unavailable,
             Self::NoRoom { .. }
             | Self::Unwritten { .. }
+            | Self::DiskFull(_)
             | Self::FolderInUse(_)
             | Self::Remote(_) => ErrorKind::TryLater,
             Self::Corrupt | Self::Unverified => ErrorKind::Corrupt,

@@ -2,6 +2,7 @@
 //! `docs/storage-format.md` specifies it.
 
 mod codec;
+mod payload;
 
 use std::io;
 use std::sync::Arc;
@@ -9,14 +10,13 @@ use std::sync::Arc;
 use memra_pinned::Checksum;
 use sha2::{Digest, Sha256};
 
-pub(crate) use codec::{PREFIX_BYTES, end_of_stream, header_size};
+pub(crate) use codec::{BatchStart, PREFIX_BYTES, end_of_stream, header_size};
+pub(crate) use payload::{Payload, Section};
 
 use crate::error::Error;
 use crate::model::{
-    Checkpoint, Key, Kind, Layout, Metadata, Model, Owner, Plane, Role, scope_name,
+    Checkpoint, Key, Kind, Layout, Metadata, Model, Owner, Packed, Plane, Role, Shape, scope_name,
 };
-
-pub(crate) const FORMAT: u32 = 1;
 
 /// A link in the SHA-256 chain that starts with a scope's name.
 pub(crate) type Name = [u8; 32];
@@ -31,8 +31,11 @@ pub(crate) struct Header {
     pub(crate) tokens: Vec<u32>,
     pub(crate) binding: Option<[u8; 32]>,
     pub(crate) checkpoint: Option<CheckpointHeader>,
-    pub(crate) payload_bytes: u64,
+    /// The size and the checksum of its plain bytes.
+    pub(crate) plain_bytes: u64,
     pub(crate) checksum: Checksum,
+    /// Empty if the payload is plain.
+    pub(crate) sections: Vec<Section>,
 }
 
 /// The layout and scope that a record belongs to.
@@ -44,11 +47,19 @@ pub(crate) struct Origin {
     pub(crate) namespace: String,
 }
 
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug)]
 pub(crate) struct CheckpointHeader {
     pub(crate) tail_len: u32,
     sizes: Box<[Option<usize>]>,
     metadata: Metadata,
+}
+
+/// Metadata is compared by its bytes, so that a NaN equals itself.
+impl PartialEq for CheckpointHeader {
+    fn eq(&self, other: &Self) -> bool {
+        (self.tail_len, &self.sizes, self.metadata.to_tagged())
+            == (other.tail_len, &other.sizes, other.metadata.to_tagged())
+    }
 }
 
 /// Why bytes are not a record that this version can use.
@@ -136,10 +147,29 @@ impl Header {
                 sizes: checkpoint.sizes.clone(),
                 metadata: checkpoint.metadata.clone(),
             }),
-            payload_bytes: checkpoint
+            plain_bytes: checkpoint
                 .map_or(layout.page_bytes(), |checkpoint| checkpoint.shape.bytes),
             checksum,
+            sections: Vec::new(),
         }
+    }
+
+    pub(crate) fn with_sections(&self, sections: &[Section]) -> Self {
+        Self { sections: sections.to_vec(), ..self.clone() }
+    }
+
+    pub(crate) fn packed(&self) -> Packed {
+        self.sections.iter().map(|section| section.packed).collect()
+    }
+
+    /// The size of the payload as it is stored.
+    pub(crate) fn stored_bytes(&self) -> u64 {
+        self.packed().stored_bytes(self.plain_bytes)
+    }
+
+    /// The payload that this header describes, given its stored bytes.
+    pub(crate) fn payload<'a>(&self, pieces: Vec<&'a [u8]>) -> Payload<'a> {
+        Payload { sections: self.sections.clone(), pieces }
     }
 
     pub(crate) fn key(&self) -> Key<'_> {
@@ -166,7 +196,7 @@ impl Header {
         let (page_tokens, own_tokens) =
             (layout.page_tokens(), self.tokens.len().checked_sub(layout.lookahead()));
         let Some(CheckpointHeader { tail_len, sizes, metadata }) = &self.checkpoint else {
-            let fits = own_tokens == Some(page_tokens) && self.payload_bytes == layout.page_bytes();
+            let fits = own_tokens == Some(page_tokens) && self.has_shape(layout.page());
             return if fits { Ok(None) } else { Err(Flaw::Damaged) };
         };
         let start = self.pages_before as usize * page_tokens;
@@ -184,10 +214,17 @@ impl Header {
             return Err(Flaw::Damaged);
         }
         let checkpoint = Checkpoint::new(layout, tokens, sizes.clone(), metadata.clone(), opaque);
-        if checkpoint.shape.bytes == self.payload_bytes {
+        if self.has_shape(&checkpoint.shape) {
             Ok(Some(Arc::new(checkpoint)))
         } else {
             Err(Flaw::Damaged)
         }
+    }
+
+    fn has_shape(&self, shape: &Shape) -> bool {
+        let parts = shape.parts.iter().map(|part| part.bytes.end - part.bytes.start);
+        self.plain_bytes == shape.bytes
+            && (self.sections.is_empty()
+                || parts.eq(self.sections.iter().map(|section| section.plain)))
     }
 }

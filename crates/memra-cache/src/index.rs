@@ -24,27 +24,26 @@ mod holds;
 mod moves;
 mod node;
 mod node_map;
+mod packed;
 mod pins;
 mod policy;
 mod remove;
 mod retire;
 mod room;
+mod space;
 mod tenants;
 mod tier;
 mod tree;
 
 use std::collections::HashMap;
-use std::num::NonZeroUsize;
 use std::time::Duration;
-
-use memra_pinned::Extents;
 
 pub(crate) use admit::{Admission, Body, Offer};
 use ahead::Ahead;
 use candidates::Candidates;
 pub(crate) use candidates::Hint;
 pub(crate) use counters::Counters;
-pub use counters::{Refusals, TierStats};
+pub use counters::{Refusals, Skipped, TierStats};
 pub(crate) use entry::{Ancestry, Entry};
 use events::Journal;
 pub use events::{CacheEvent, CacheEvents, Change, Parent};
@@ -55,10 +54,12 @@ use moves::Moves;
 pub(crate) use moves::{Batch, Batches, Move};
 pub(crate) use node::{Cost, NodeRef};
 pub(crate) use node_map::{NodeId, NodeMap};
+use packed::PackedCopies;
 pub(crate) use pins::Grip;
 pub use policy::Eviction;
 pub(crate) use policy::{Occasion, Optimal, Policy};
 pub(crate) use room::Refusal;
+use space::Space;
 use tenants::Tenants;
 pub(crate) use tenants::{TenantId, Usage};
 pub(crate) use tier::ByTier;
@@ -75,6 +76,7 @@ pub(crate) struct Index {
     hints: HashMap<NodeId, Hint>,
     holds: Holds,
     moves: Moves,
+    packed: Option<PackedCopies>,
     ahead: Ahead,
     counters: Counters,
     journal: Journal,
@@ -94,9 +96,9 @@ pub(crate) struct Index {
 /// One tier's frames, and the order in which its entries go.
 #[derive(Debug)]
 struct TierState {
-    free: Extents,
+    space: Space,
     /// How many it has, less any that have been retired.
-    frames: u32,
+    frames: u64,
     /// The size in bytes that tenants' shares are of.
     budget: u64,
     evictable_frames: u64,
@@ -125,8 +127,8 @@ impl Index {
     pub(crate) fn new(plan: IndexPlan, tiers: [TierPlan; 2]) -> Self {
         let moves = Moves::new(tiers.each_ref().map(|tier| tier.frames));
         let tiers = tiers.map(|TierPlan { frames, budget, policy }| TierState {
-            free: Extents::new(frames as usize, NonZeroUsize::MIN),
-            frames,
+            space: Space::addressed(frames),
+            frames: frames.into(),
             budget,
             evictable_frames: 0,
             candidates: Candidates::new(policy),
@@ -139,6 +141,7 @@ impl Index {
             hints: HashMap::new(),
             holds: Holds::default(),
             moves,
+            packed: None,
             ahead: Ahead::default(),
             counters: Counters::default(),
             journal: Journal::default(),
@@ -152,10 +155,14 @@ impl Index {
         }
     }
 
-    /// An index of one tier, for the planner and the disk. That tier stands as [`Tier::Host`].
+    /// An index of one tier, for the planner and the disk. That tier stands as [`Tier::Host`], and
+    /// its frames are only counted.
     pub(crate) fn single_tier(plan: IndexPlan, tier: TierPlan) -> Self {
         let none = TierPlan { frames: 0, budget: 0, policy: Eviction::Lru.policy(0) };
-        Self::new(plan, [none, tier])
+        let space = Space::Counted(tier.frames.into());
+        let mut index = Self::new(plan, [none, tier]);
+        index.tiers[Tier::Host].space = space;
+        index
     }
 
     /// Keeps the last `capacity` events for [`take_events`](Self::take_events).
@@ -177,6 +184,7 @@ impl Index {
         self.page_cost
     }
 
+    /// What a new copy of an entry takes.
     fn cost(&self, id: NodeId) -> Cost {
         self.tree[id].extra.as_ref().and_then(|extra| extra.cost).unwrap_or(self.page_cost)
     }

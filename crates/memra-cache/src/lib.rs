@@ -20,12 +20,14 @@ mod transfer;
 
 #[cfg(feature = "redis")]
 pub use backend::RedisStore;
-pub use backend::{DiskReport, RemoteError, RemoteStore, inspect_disk, verify_disk};
+pub use backend::{DiskReport, RemoteError, RemoteStore, WriteLimit, inspect_disk, verify_disk};
 pub use builder::Builder;
 pub use cache::Cache;
 pub use error::{Error, PlaneProblem, Result};
 pub use handoff::{Export, Exported, Import, Imported, Skip};
-pub use index::{CacheEvent, CacheEvents, Change, Eviction, Parent, Refusals, Tier, TierStats};
+pub use index::{
+    CacheEvent, CacheEvents, Change, Eviction, Parent, Refusals, Skipped, Tier, TierStats,
+};
 pub use memory::{Arrangement, Place, Pool, State};
 pub use model::{Attention, Checkpoint, Layout, Metadata, Model, Plane, Scope, Value};
 #[cfg(feature = "model-config")]

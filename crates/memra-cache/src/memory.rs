@@ -18,7 +18,7 @@ pub use state::{Arrangement, Place, State};
 
 use crate::error::{Error, Result};
 use crate::index::{Entry, Frames, Tier};
-use crate::model::{Checkpoint, Layout, Segment, Shape};
+use crate::model::{Checkpoint, Layout, Packed, Segment, Shape};
 
 /// The memory of the device and host tiers.
 #[derive(Debug)]
@@ -116,22 +116,26 @@ impl Memory {
         })
     }
 
+    /// Where an entry's copy has its stored bytes.
     pub(crate) fn locate_entry(&self, entry: &Entry) -> Located {
-        self.locate(entry.tier, &entry.frames, self.shape(entry.checkpoint.as_deref()))
+        let shape = self.shape(entry.checkpoint.as_deref());
+        match entry.tier {
+            Tier::Host => self.on_host(&entry.frames, shape, &entry.packed),
+            _ => self.on_device(&entry.frames, shape),
+        }
     }
 
-    pub(crate) fn locate(&self, tier: Tier, frames: &Frames, shape: &Shape) -> Located {
+    pub(crate) fn on_host(&self, frames: &Frames, shape: &Shape, packed: &Packed) -> Located {
+        let (base, frame) = (self.host.as_ref().map_or(0, Blank::address), self.grid.host_frame);
+        let runs = frames
+            .runs()
+            .iter()
+            .map(|run| (base + u64::from(run.start) * frame, run.len() as u64 * frame));
+        Located::stored(runs, frame, shape, packed)
+    }
+
+    pub(crate) fn on_device(&self, frames: &Frames, shape: &Shape) -> Located {
         let mut located = Located::default();
-        if tier == Tier::Host {
-            let (base, frame) =
-                (self.host.as_ref().map_or(0, Blank::address), self.grid.host_frame);
-            let runs = frames
-                .runs()
-                .iter()
-                .map(|run| (base + u64::from(run.start) * frame, run.len() as u64 * frame));
-            located.extend(runs, 0, 0..shape.bytes, 0);
-            return located;
-        }
         for part in &shape.parts {
             let (shard, bytes, skip) = (part.shard, part.bytes.clone(), part.shard_offset);
             match &self.device {

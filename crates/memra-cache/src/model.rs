@@ -7,6 +7,7 @@ mod config;
 mod hit;
 mod key;
 mod layout;
+mod packed;
 mod scope;
 
 pub use checkpoint::{Checkpoint, Metadata, Value};
@@ -16,5 +17,6 @@ pub(crate) use hit::{Choice, HitRules};
 pub(crate) use key::{Key, OwnedKey, Prompt, Role};
 pub use layout::{Attention, Layout, Plane};
 pub(crate) use layout::{Kind, Segment, Shape};
+pub(crate) use packed::{Packed, Packing};
 pub(crate) use scope::{CacheId, Generation, Owner, scope_name};
 pub use scope::{Model, Scope};

@@ -51,7 +51,8 @@ impl Stats {
 
     pub(crate) fn of(tiers: &Tiers) -> Self {
         let (mut index, mut usage) = (tiers.lock_last(), Vec::new());
-        let mut counters = index.counters(tiers.memory.grid.frame_bytes());
+        let mut counters =
+            index.counters(tiers.memory.grid.frame_bytes(), tiers.memory.layout.page_bytes());
         index.in_steps(|index, numbers| index.usage(numbers, &mut usage));
         drop(index);
 
@@ -73,9 +74,11 @@ impl Stats {
         for (tier, (held, usage)) in
             tiers.backends.iter().filter_map(|backend| Some((backend.tier(), backend.contents()?)))
         {
-            let TierStats { hits, hit_tokens, errors, .. } = counters.tiers[tier];
+            let TierStats { hits, hit_tokens, errors, written_bytes, skipped, .. } =
+                counters.tiers[tier];
+            let errors = errors + held.errors;
             counters.tiers[tier] =
-                TierStats { hits, hit_tokens, errors: errors + held.errors, ..held };
+                TierStats { hits, hit_tokens, errors, written_bytes, skipped, ..held };
             usage.iter().for_each(|usage| charge(&usage.tenant, tier, usage.bytes[Tier::Host]));
         }
         let [device, host, disk, remote] = counters.tiers.0;

@@ -20,6 +20,12 @@ impl Lease {
     /// Flips one bit of `plane` in the nearest copy of the hit's entry number `entry`, as failing
     /// memory would. Pages come first, then the checkpoint. Returns whether the entry has such bytes.
     pub fn flip_bit(&self, entry: usize, plane: usize) -> Result<bool> {
+        // A copy that is being packed does not have its size yet.
+        let (tiers, entries) = self.entries();
+        entries
+            .iter()
+            .filter(|entry| entry.packed.is_reserved)
+            .try_for_each(|entry| tiers.finish_moves(&entry.after))?;
         let (tiers, entries) = self.entries();
         let Some(entry) = entries.get(entry) else { return Ok(false) };
         let mut segments = tiers.memory.segments(entry.checkpoint.as_deref(), None);
@@ -31,6 +37,9 @@ impl Lease {
         let (located, offset) =
             (tiers.memory.locate_entry(entry), segment.offset + segment.bytes() / 2);
         if entry.tier == Tier::Host {
+            let plain_bytes = tiers.memory.shape(entry.checkpoint.as_deref()).bytes;
+            let offset = (u128::from(offset) * u128::from(entry.packed.stored_bytes(plain_bytes))
+                / u128::from(plain_bytes)) as u64;
             // SAFETY: the byte is in a pinned frame, and the test has nothing in flight.
             unsafe { *(located.at(offset).0 as *mut u8) ^= 4 };
             return Ok(true);

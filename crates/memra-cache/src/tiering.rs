@@ -6,6 +6,7 @@
 //! alone. Nothing is copied or waited for under the index's lock, and no [`Pin`] is dropped there.
 
 mod ahead;
+mod fetch;
 mod load;
 mod mover;
 mod pin;
@@ -22,13 +23,14 @@ use std::time::Duration;
 use parking_lot::{RwLock, RwLockReadGuard};
 
 use ahead::Alarm;
+pub(crate) use fetch::Scratch;
 pub use load::LoadStatus;
 pub(crate) use load::{Load, Loader};
 use mover::Mover;
 pub(crate) use mover::Started;
 pub(crate) use pin::{Holds, Pin};
 pub(crate) use read::Reader;
-pub(crate) use spill::Spillers;
+pub(crate) use spill::{Growth, Spillers};
 
 use crate::backend::Backend;
 pub(crate) use crate::backend::after;

@@ -6,8 +6,10 @@ mod entries;
 mod grid;
 mod job;
 mod launch;
+mod sections;
 
-pub(crate) use devices::{Devices, Flight, wait_for};
+pub(crate) use devices::{Devices, Flight, Landed, wait_for};
 pub(crate) use entries::{Route, Way};
 pub(crate) use job::{Job, Jobs};
 pub(crate) use launch::Launch;
+pub(crate) use sections::HostCopy;

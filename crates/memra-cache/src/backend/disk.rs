@@ -1,41 +1,57 @@
-//! The disk tier: a file for each record, and a catalog of them in memory.
+//! The disk tier: a file for each run of a prompt's records, and a catalog of them in memory.
+//!
+//! Locks are taken in this order: `writable`, `folder`, `catalog`. Lookups take only the last, and
+//! no I/O holds it.
 
 mod catalog;
 mod direct;
+mod files;
 mod folder;
 mod inspect;
+mod limit;
+mod manifest;
+mod read;
 mod rebuild;
+mod runs;
 mod scan;
 mod write;
 
-use std::io::Seek;
+use std::fmt;
 use std::path::Path;
 use std::sync::Arc;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
-use memra_pinned::Checksum;
 use parking_lot::Mutex;
 
 use catalog::Catalog;
-use folder::{BLOCK, Folder};
+use files::{Files, SECTOR};
+use folder::Folder;
 pub use inspect::{DiskReport, inspect_disk, verify_disk};
+use limit::Limiter;
+pub use limit::WriteLimit;
+use read::Loads;
 
-use super::{Backend, Chain, Match, Query, Records, Source, Wanted, Written};
-use crate::error::Result;
-use crate::format::{Flaw, Header, Name};
-use crate::index::{ByTier, Eviction, Hint, NodeId, Tier, TierStats, Usage};
+use super::{Backend, Chain, Match, Query, Source, Stop, Written};
+use crate::error::{Error, Result};
+use crate::format::Name;
+use crate::index::{ByTier, Eviction, Hint, Tier, TierStats, Usage};
 use crate::lock::PriorityMutex;
 use crate::model::{Layout, Prompt};
 
+/// A process that is still exiting may hold the folder for a moment.
+const LOCK_PATIENCE: Duration = Duration::from_secs(1);
+
 pub(crate) struct Disk {
     plan: DiskPlan,
-    /// Held throughout each write. It is false once the folder has been given up.
+    files: Files,
+    /// Held throughout each write. It is false once the cache has closed.
     writable: Mutex<bool>,
-    /// Held while files are renamed or removed, so that those happen in the catalog's order. It
-    /// comes before the catalog's lock, which lookups take and no I/O holds.
-    folder: Mutex<Folder>,
-    files: folder::Files,
+    /// Held while files are made, shortened or removed, so that those happen in the catalog's order.
+    /// It is `None` while the folder is missing, or another cache's.
+    folder: Mutex<Option<Folder>>,
     catalog: PriorityMutex<Catalog>,
+    limiter: Mutex<Limiter>,
+    loads: Loads,
 }
 
 /// How a disk tier is set up.
@@ -49,34 +65,85 @@ pub(crate) struct DiskPlan {
 
 impl Disk {
     pub(crate) fn open(path: &Path, budget: u64, plan: DiskPlan) -> Result<Self> {
-        let folder = Folder::open(path, &plan.layout.digest(plan.opaque))?;
-        let mut catalog = Catalog::new(budget, &plan);
-        catalog.rebuild(&folder.files, &plan)?;
         let disk = Self {
-            plan,
+            files: Files::create_at(path)?,
             writable: Mutex::new(true),
-            files: folder.files.clone(),
-            folder: Mutex::new(folder),
-            catalog: PriorityMutex::new(catalog),
+            folder: Mutex::new(None),
+            catalog: PriorityMutex::new(Catalog::new(budget, &plan)),
+            limiter: Mutex::default(),
+            loads: Loads::default(),
+            plan,
         };
-        // A folder that cannot be written can still be read.
-        let _ = disk.sweep(&mut disk.folder.lock());
+        let mut folder = disk.take_over(LOCK_PATIENCE)?;
+        // A folder that cannot be written can still be read. The first write reports it.
+        let _ = folder.prepare();
+        let _ = disk.sweep(&mut folder);
+        *disk.folder.lock() = Some(folder);
         Ok(disk)
     }
 
-    /// Removes the files that the catalog has let go of.
-    fn sweep(&self, folder: &mut Folder) -> Result<()> {
-        let doomed = self.catalog.lock_last().take_doomed();
-        doomed.iter().map(|name| folder.remove(name)).fold(Ok(()), Result::and)
+    /// Evicts down to the new budget, as far as loads allow.
+    pub(crate) fn set_budget(&self, budget: u64) -> Result<()> {
+        let _writing = self.writable.lock();
+        self.settle();
+        let mut catalog = self.catalog.lock_last();
+        catalog.set_budget(budget);
+        while catalog.index.evict_excess() {
+            catalog.pause();
+        }
+        drop(catalog);
+        self.with_folder(|folder| self.sweep(folder))
     }
 
-    fn read_record(&self, wanted: &mut Wanted<'_>) -> Result<Checksum, Flaw> {
-        let mut file = self.files.open(&wanted.name)?;
-        let (header, _) = Header::read_whole(&mut file)?;
-        let checksum = wanted.accept(&header, &self.plan.layout, self.plan.opaque)?;
-        let start = file.stream_position()?;
-        direct::read_at(&file, start, &mut wanted.memory)?;
-        Ok(checksum)
+    pub(crate) fn set_write_limit(&self, limit: Option<WriteLimit>) {
+        self.limiter.lock().set(limit);
+    }
+
+    /// Locks the folder, and fills the empty catalog from its files.
+    fn take_over(&self, patience: Duration) -> Result<Folder> {
+        let layout = self.plan.layout.digest(self.plan.opaque);
+        let mut folder = Folder::lock(&self.files, layout, patience)?;
+        let survey = scan::survey(&self.files)?;
+        if !folder.has_manifest() && survey.iter().any(|file| !file.is_of(&layout)) {
+            return Err(Error::OtherLayout(self.files.root().to_owned()));
+        }
+        folder.note_found(&survey);
+        folder.strays = self.catalog.lock_last().rebuild(survey, &self.plan);
+        Ok(folder)
+    }
+
+    /// Makes sure that the folder is still the one that was locked, and ready for records. If it has
+    /// been replaced, the tier starts again from what the new one holds.
+    fn claim_folder(&self) -> Result<()> {
+        let mut held = self.folder.lock();
+        if held.take_if(|folder| !folder.is_ours()).is_some() {
+            tracing::warn!(folder = %self.files.root().display(), "the disk tier's folder was removed");
+            self.catalog.lock_last().lose_everything();
+        }
+        match &mut *held {
+            Some(folder) => folder,
+            None => held.insert(self.take_over(Duration::ZERO)?),
+        }
+        .prepare()
+    }
+
+    fn with_folder<T>(&self, act: impl FnOnce(&mut Folder) -> Result<T>) -> Result<T> {
+        let gone = || Error::NotAStore(self.files.root().to_owned());
+        act(self.folder.lock().as_mut().ok_or_else(gone)?)
+    }
+
+    /// Brings the files in line with the catalog.
+    fn sweep(&self, folder: &mut Folder) -> Result<()> {
+        let mut catalog = self.catalog.lock_last();
+        let (changes, free) = (catalog.take_changes(), catalog.free_bytes());
+        drop(catalog);
+        folder.remove_strays_beyond(free).and(folder.apply(changes))
+    }
+}
+
+impl fmt::Debug for Disk {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Disk").field(&self.files.root()).finish()
     }
 }
 
@@ -93,18 +160,18 @@ impl Backend for Disk {
         Ok(self.catalog.lock().find(query, self.clone()))
     }
 
-    fn write(&self, chain: &Chain, source: &dyn Source) -> Result<Written> {
+    fn write(&self, chain: &Chain, source: &dyn Source) -> Written {
         let writable = self.writable.lock();
-        if *writable { self.write_chain(chain, source) } else { Ok(Written::Links(0)) }
+        if *writable { self.write_chain(chain, source) } else { Stop::Gone.into() }
     }
 
     fn purge(&self, tenant: Option<&str>, _deadline: Instant) -> Result<()> {
-        let mut folder = self.folder.lock();
-        self.catalog.lock_last().index.purge(tenant);
-        self.settle();
-        self.sweep(&mut folder)?;
-        folder.remove_stuck()?;
-        folder.sync()
+        self.with_folder(|folder| {
+            self.catalog.lock_last().index.purge(tenant);
+            self.settle();
+            self.sweep(folder)?;
+            folder.finish_purge()
+        })
     }
 
     fn probe(&self, prompt: &Prompt<'_>) -> usize {
@@ -116,16 +183,23 @@ impl Backend for Disk {
         catalog.resolve(name).into_iter().for_each(|id| catalog.index.discard(id));
     }
 
+    fn revive(&self) {
+        self.catalog.lock_last().lift_ceiling();
+    }
+
     fn settle(&self) {
         let mut catalog = self.catalog.lock_last();
-        while catalog.close_oldest() {
+        while catalog.close_oldest() || catalog.release_coldest() {
             catalog.pause();
         }
     }
 
     fn sync(&self) -> Result<()> {
-        let mut folder = self.folder.lock();
-        self.sweep(&mut folder).and(folder.sync())
+        let _writing = self.writable.lock();
+        self.catalog.lock_last().runs.save_times();
+        // A folder that cannot be prepared has failed the writes that needed it.
+        self.claim_folder().or_else(|error| self.folder.lock().as_ref().map(drop).ok_or(error))?;
+        self.with_folder(|folder| self.sweep(folder).and(folder.sync()))
     }
 
     fn set_share(&self, tenant: &str, share: f64) {
@@ -139,45 +213,18 @@ impl Backend for Disk {
     fn contents(&self) -> Option<(TierStats, Vec<Usage>)> {
         let (mut catalog, mut usage) = (self.catalog.lock_last(), Vec::new());
         catalog.in_steps(|catalog, numbers| catalog.index.usage(numbers, &mut usage));
-        Some((catalog.index.counters(ByTier([0, BLOCK as u64])).tiers[Tier::Host], usage))
+        Some((
+            catalog.index.counters(ByTier([0, SECTOR]), self.plan.layout.page_bytes()).tiers
+                [Tier::Host],
+            usage,
+        ))
     }
 
     fn close(&self) {
         *self.writable.lock() = false;
-        self.folder.lock().unlock();
-    }
-}
-
-impl Records for Disk {
-    fn read(
-        &self,
-        wanted: &mut [Wanted<'_>],
-        _deadline: Instant,
-        arrived: &mut dyn FnMut(Checksum),
-    ) -> Result<()> {
-        for wanted in wanted {
-            arrived(self.read_record(wanted).inspect_err(|flaw| {
-                // A record outlives a passing refusal, such as for too many open files.
-                if !matches!(flaw, Flaw::Io(error) if !scan::is_lost(error)) {
-                    self.forget(&wanted.name);
-                }
-            })?);
+        self.catalog.lock_last().runs.save_times();
+        if let Some(mut folder) = self.folder.lock().take().filter(Folder::is_ours) {
+            let _ = self.sweep(&mut folder);
         }
-        Ok(())
-    }
-
-    fn keep(self: Arc<Self>, last: &Name) -> Option<Box<dyn Send>> {
-        let mut catalog = self.catalog.lock();
-        let last = catalog.resolve(last).inspect(|&last| catalog.index.pin(last))?;
-        Some(Box::new(Kept(self.clone(), last)))
-    }
-}
-
-/// A pin on records that are being loaded.
-struct Kept(Arc<Disk>, NodeId);
-
-impl Drop for Kept {
-    fn drop(&mut self) {
-        self.0.catalog.lock().index.unpin(self.1);
     }
 }

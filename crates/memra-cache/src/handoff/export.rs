@@ -2,10 +2,10 @@ use std::collections::{HashMap, VecDeque};
 use std::io::Write;
 use std::sync::Arc;
 
-use crate::backend::Link;
+use crate::backend::{Link, Payloads};
 use crate::format::{Name, Origin, end_of_stream};
 use crate::index::{Ancestry, NodeRef};
-use crate::tiering::Reader;
+use crate::tiering::Scratch;
 use crate::{Cache, Error, Result};
 
 /// An export under way. It holds nothing between steps, so the cache goes on serving.
@@ -20,7 +20,7 @@ pub struct Export<W> {
     records: VecDeque<(NodeRef, Link)>,
     /// The name and the scope of each entry that has been written.
     sent: HashMap<NodeRef, (Name, Arc<Origin>)>,
-    reader: Reader,
+    scratch: Scratch,
     exported: Exported,
 }
 
@@ -62,7 +62,7 @@ impl Cache {
             leaves: self.tiers().warm_leaves().into_iter(),
             records: VecDeque::new(),
             sent: HashMap::new(),
-            reader: Reader::default(),
+            scratch: Scratch::default(),
             exported: Exported::default(),
         }
     }
@@ -78,27 +78,25 @@ impl<W: Write> Export<W> {
         let Some((node, Link { name, header, .. })) = self.records.pop_front() else {
             return Ok(false);
         };
-        let mut encoded = header.encode(1);
-        let bytes = encoded.len() as u64 + header.payload_bytes;
-        // The header goes with the first bytes, so that nothing is written of an entry that has gone.
-        let mut write = |payload: &[u8]| {
-            self.output
-                .write_all(&std::mem::take(&mut encoded))
-                .and_then(|()| self.output.write_all(payload))
-                .map_err(Error::io("write the export"))
-        };
-        let sound =
-            bytes <= self.room && self.reader.read_node(self.cache.tiers(), node, &mut write)?;
-        if sound {
-            write(&[])?;
-            self.sent.insert(node, (name, header.origin));
-            self.exported.entries += 1;
-        } else {
+        let fetched = self.cache.tiers().fetch(&[node], &self.scratch)?;
+        let payload = fetched.list().pop().filter(|_| fetched.verify() == 1);
+        let record =
+            payload.map(|payload| (header.with_sections(&payload.sections), payload.pieces));
+        let sized = record.map(|(header, pieces)| (header.encode(), header.stored_bytes(), pieces));
+        let fits =
+            |(encoded, bytes, _): &(Vec<u8>, u64, _)| encoded.len() as u64 + bytes <= self.room;
+        let Some((encoded, bytes, pieces)) = sized.filter(fits) else {
             self.records.clear();
+            return Ok(true);
+        };
+        for piece in std::iter::once(&encoded[..]).chain(pieces) {
+            self.output.write_all(piece).map_err(Error::io("write the export"))?;
         }
-        if encoded.is_empty() {
-            (self.room, self.exported.bytes) = (self.room - bytes, self.exported.bytes + bytes);
-        }
+        self.sent.insert(node, (name, header.origin));
+        let bytes = encoded.len() as u64 + bytes;
+        self.room -= bytes;
+        self.exported.bytes += bytes;
+        self.exported.entries += 1;
         Ok(true)
     }
 
@@ -118,8 +116,7 @@ impl<W: Write> Export<W> {
             return None;
         }
         let links = tiers.links(&origin, parent, &entries);
-        let size =
-            |Link { header, .. }: &Link| header.encode(1).len() as u64 + header.payload_bytes;
+        let size = |Link { header, .. }: &Link| header.encode().len() as u64 + header.plain_bytes;
         // Where a hit needs its checkpoint, part of a prompt is of no use.
         let fits = !self.cache.layout().needs_checkpoint()
             || links.iter().map(size).sum::<u64>() <= self.room;

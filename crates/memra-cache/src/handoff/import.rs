@@ -2,11 +2,9 @@ use std::collections::{BTreeMap, HashMap};
 use std::io::{self, BufReader, Read};
 use std::sync::Arc;
 
-use memra_pinned::Checksum;
-
 use crate::format::{Flaw, Header, Name, PREFIX_BYTES, header_size};
 use crate::index::{Entry, Index, NodeId, NodeRef, Occasion};
-use crate::tiering::Pin;
+use crate::tiering::{Growth, Pin};
 use crate::{Cache, Checkpoint, Result, Scope, Tier};
 
 const STORED: Occasion = Occasion::Store { reply_tokens: 0 };
@@ -21,9 +19,10 @@ pub struct Import<R> {
     /// Whether the bytes being passed over have been counted as a damaged record.
     in_damage: bool,
     known: HashMap<Name, NodeRef>,
-    /// The end of the prompt under way, and of each before it.
+    /// The end of the prompt under way and its new entries, and the same for each before it.
     last: Option<Pin>,
-    prompts: Vec<NodeRef>,
+    fresh: Vec<NodeRef>,
+    prompts: Vec<Growth>,
     /// Host frames that it may still take. Beyond them it would evict its own hotter entries.
     frames: u64,
     imported: Imported,
@@ -71,6 +70,7 @@ impl Cache {
             in_damage: false,
             known: HashMap::new(),
             last: None,
+            fresh: Vec::new(),
             prompts: Vec::new(),
             frames: self.tiers().lock().capacity(Tier::Host),
             imported: Imported::default(),
@@ -98,11 +98,11 @@ impl<R: Read> Import<R> {
         while self.step()? {}
         self.end_prompt();
         // The hottest came first, and should be the last to go.
-        for &last in self.prompts.iter().rev() {
+        for &Growth { last, .. } in self.prompts.iter().rev() {
             let mut index = self.cache.tiers().lock_last();
             index.resolve(last).into_iter().for_each(|id| index.touch_end(STORED, id));
         }
-        self.prompts.iter().for_each(|&last| self.cache.runtime.spillers.spill([last]));
+        self.prompts.iter().for_each(|prompt| self.cache.runtime.spillers.spill(|| prompt.clone()));
         Ok(self.imported)
     }
 
@@ -118,8 +118,8 @@ impl<R: Read> Import<R> {
         let entry = match self.admit(&header) {
             Ok(entry) => entry,
             Err(reason) => {
-                if io::copy(&mut self.input.by_ref().take(header.payload_bytes), &mut io::sink())?
-                    < header.payload_bytes
+                if io::copy(&mut self.input.by_ref().take(header.stored_bytes()), &mut io::sink())?
+                    < header.stored_bytes()
                 {
                     return Err(Flaw::Cut);
                 }
@@ -128,10 +128,11 @@ impl<R: Read> Import<R> {
             }
         };
         let (entry, pin) = entry;
-        let filled = self.fill(&entry, header.checksum);
+        let filled = self.fill(&entry, &header);
         let mut index = self.cache.tiers().lock_last();
         if filled.is_ok() && index.publish(entry.node, header.checksum) {
             self.imported.entries += 1;
+            self.fresh.push(entry.node);
             self.known.insert(header.name(), entry.node);
             drop(index);
             self.last = Some(pin);
@@ -209,34 +210,44 @@ impl<R: Read> Import<R> {
             self.known.insert(name, index.reference(present));
             return Err(Skip::Present);
         }
-        let body = self.cache.tiers().memory.grid.body(checkpoint, header.tokens.len());
-        let frames =
-            self.frames.checked_sub(body.cost.frames[Tier::Host].into()).ok_or(Skip::NoRoom)?;
+        let body = self.cache.tiers().memory.grid.record(
+            checkpoint,
+            header.tokens.len(),
+            &header.packed(),
+        );
+        let frames = self
+            .frames
+            .checked_sub(body.first_cost().frames[Tier::Host].into())
+            .ok_or(Skip::NoRoom)?;
         let id = index.admit_to_host(parent, &header.key(), &body).map_err(|_| Skip::NoRoom)?;
         self.frames = frames;
         Ok(id)
     }
 
-    fn fill(&mut self, entry: &Entry, expected: Checksum) -> Result<(), Flaw> {
+    fn fill(&mut self, entry: &Entry, header: &Header) -> Result<(), Flaw> {
         self.cache
             .tiers()
             .finish_moves(&entry.after)
             .map_err(|error| Flaw::Io(io::Error::other(error)))?;
-        let (mut checksum, mut position) = (Checksum::default(), 0);
         // SAFETY: the frames are pinned, unpublished and ours alone, now that the moves have run.
-        for bytes in unsafe { self.cache.tiers().memory.locate_entry(entry).slices() } {
-            self.input.read_exact(bytes)?;
-            checksum += Checksum::of(bytes, position);
-            position += bytes.len() as u64;
-        }
-        if checksum == expected { Ok(()) } else { Err(Flaw::Damaged) }
+        let mut frames = unsafe { self.cache.tiers().memory.locate_entry(entry).slices() };
+        let checksum = if entry.packed == header.packed() {
+            frames.iter_mut().try_for_each(|bytes| self.input.read_exact(bytes))?;
+            header.payload(frames.iter().map(|bytes| &**bytes).collect()).checksum()
+        } else {
+            let mut stored = vec![0; header.stored_bytes() as usize];
+            self.input.read_exact(&mut stored)?;
+            header.payload(vec![&stored]).unpack_into(&mut frames)
+        };
+        if checksum == header.checksum { Ok(()) } else { Err(Flaw::Damaged) }
     }
 
     fn end_prompt(&mut self) {
         if let Some(last) = self.last.take() {
             let mut index = self.cache.tiers().lock_last();
             index.touch_end(STORED, last.node());
-            self.prompts.push(index.reference(last.node()));
+            let (last, fresh) = (index.reference(last.node()), std::mem::take(&mut self.fresh));
+            self.prompts.push(Growth { known: last, fresh, last });
         }
     }
 

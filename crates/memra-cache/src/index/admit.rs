@@ -6,7 +6,7 @@ use memra_pinned::Checksum;
 
 use super::node::{Extra, Status};
 use super::{ByTier, Cost, Entry, Grip, Index, NodeId, NodeRef, Refusal, Tier};
-use crate::model::{Checkpoint, Key, Prompt, Role};
+use crate::model::{Checkpoint, Key, Packed, Prompt, Role};
 
 /// A paged request has its own blocks for the pages that it publishes after. To put a few new pages
 /// on the device, no more than this many of those are promoted.
@@ -18,6 +18,23 @@ pub(crate) struct Body {
     /// `None` for a page.
     pub(crate) checkpoint: Option<Arc<Checkpoint>>,
     pub(crate) cost: Cost,
+    /// The frames and the form of a host copy that comes ready-made.
+    arriving: Option<(u32, Packed)>,
+}
+
+impl Body {
+    pub(crate) fn new(checkpoint: Option<Arc<Checkpoint>>, cost: Cost) -> Self {
+        Self { checkpoint, cost, arriving: None }
+    }
+
+    pub(crate) fn arriving(self, frames: u32, packed: Packed) -> Self {
+        Self { arriving: Some((frames, packed)), ..self }
+    }
+
+    /// What its first copy takes.
+    pub(crate) fn first_cost(&self) -> Cost {
+        self.arriving.as_ref().map_or(self.cost, |&(frames, _)| self.cost.on_host(frames))
+    }
 }
 
 /// A prompt's state, offered to the cache.
@@ -85,7 +102,7 @@ impl Index {
         if tiers.first() == Some(&Tier::Device) {
             self.promote(known, false);
         }
-        let page = Body { checkpoint: None, cost: self.page_cost };
+        let page = Body::new(None, self.page_cost);
         for (number, &tier) in (known_pages..).zip(&tiers) {
             state.last = match checkpoint.filter(|_| number == prompt.pages()) {
                 Some((key, body)) => {
@@ -170,8 +187,11 @@ impl Index {
         body: &Body,
     ) -> Result<NodeId, Refusal> {
         let mut room = self.room(Tier::Host, self.tree[parent].tenant);
-        let admitted =
-            if self.tree[parent].is_live() { room.reserve(body.cost) } else { Err(Refusal::Stale) };
+        let admitted = if self.tree[parent].is_live() {
+            room.reserve(body.first_cost())
+        } else {
+            Err(Refusal::Stale)
+        };
         admitted.inspect_err(|&why| self.count_refusal(why))?;
         Ok(self.append(parent, key, body, Tier::Host, None))
     }
@@ -194,9 +214,14 @@ impl Index {
         tier: Tier,
         block: Option<u32>,
     ) -> NodeId {
-        let Body { checkpoint, cost } = body;
-        let room = if block.is_some() { cost.without_frames() } else { *cost };
-        let frames = self.make_room(tier, self.tree[parent].tenant, room);
+        let Body { checkpoint, cost, arriving } = body;
+        let room = if block.is_some() { cost.without_frames() } else { body.first_cost() };
+        let packed = match arriving {
+            Some((_, packed)) => packed.clone(),
+            None if tier == Tier::Host => self.worst_case(checkpoint.as_deref()),
+            None => Packed::default(),
+        };
+        let frames = self.make_room(tier, self.tree[parent].tenant, room, &packed);
         let extra = (checkpoint.is_some() || *cost != self.page_cost).then(|| {
             Box::new(Extra {
                 checkpoint: checkpoint.clone(),
@@ -207,6 +232,7 @@ impl Index {
         let id = self.tree.insert(Some(parent), key, extra);
         // The caller's pin on the parent becomes the one that a parent has for a pinned child.
         self.tree[id].pins = 1;
+        self.set_packed(id, packed);
         match block {
             Some(block) => self.adopt(id, block),
             None => self.occupy(id, tier, frames),

@@ -127,7 +127,7 @@ impl Index {
     }
 
     /// Drops the host copy of the active device entry that was used last.
-    fn drop_copy_in_use(&mut self) -> bool {
+    pub(super) fn drop_copy_in_use(&mut self) -> bool {
         while let Some(node) = self.ahead.redundant.pop() {
             let Some(id) = self.tree.resolve(node) else { continue };
             let node = &mut self.tree[id];

@@ -65,15 +65,18 @@ impl Index {
 
     /// Returns how many of its frames are held and have no entry.
     fn check_tier(&self, tier: Tier) -> u64 {
-        let (mut free, mut entries, mut loose) = (self.tiers[tier].free.clone(), 0, 0);
+        let (mut free, mut entries, mut loose) = (self.tiers[tier].space.clone(), 0, 0);
         // For each tenant: its bytes and frames, and how many of each are evictable.
         let mut totals = HashMap::<TenantId, [u64; 4]>::new();
         for (id, node) in self.nodes() {
             let Some(first) = node.frames[tier].first() else { continue };
-            let (cost, frames) = (self.cost(id), node.frames[tier].count());
-            assert_eq!(frames, u64::from(cost.frames[tier]));
+            let (cost, frames) = (self.charge(id, tier), node.frames[tier].count());
+            assert!(
+                frames == u64::from(cost.frames[tier])
+                    && frames <= self.cost(id).frames[tier].into()
+            );
             // This panics if a frame is free, or another entry's.
-            node.frames[tier].clone().give_back(&mut free);
+            free.give_back(&node.frames[tier]);
             let counts = |child: &Node| {
                 child.is_in(tier) && (tier == Tier::Host || child.standing == Standing::Active)
             };
@@ -103,7 +106,7 @@ impl Index {
         for (_, hold) in
             self.holds.all.iter().filter(|(key, hold)| key.0 == tier && hold.entry.is_none())
         {
-            hold.frames.clone().give_back(&mut free);
+            free.give_back(&hold.frames);
             totals.entry(hold.tenant).or_default()[1] += hold.frames.count();
             loose += hold.frames.count();
         }

@@ -8,8 +8,8 @@ impl Index {
     /// Gives an entry a copy in `tier`.
     pub(super) fn occupy(&mut self, id: NodeId, tier: Tier, frames: Frames) {
         self.recount(id, |node| node.frames[tier] = frames);
-        self.tenants[self.tree[id].tenant].bytes[tier] += self.cost(id).bytes;
-        self.counters.tiers[tier].entries += 1;
+        self.tenants[self.tree[id].tenant].bytes[tier] += self.charge(id, tier).bytes;
+        self.count_copy(id, tier, u64::wrapping_add);
         let parent = self.tree[id].parent.expect("a root has no copies");
         self.tree[parent].children[tier] += 1;
         self.relist(parent);
@@ -38,18 +38,19 @@ impl Index {
     /// The second half, once the entry is not pinned: its frames are free, or pass to their hold.
     pub(super) fn vacate(&mut self, id: NodeId, tier: Tier) {
         let Some(first) = self.tree[id].frames[tier].first() else { return };
+        let charged = self.charge(id, tier).bytes;
         let (frames, held) = self.recount(id, |node| {
             (std::mem::take(&mut node.frames[tier]), std::mem::take(&mut node.held[tier]))
         });
         let tenant = self.tree[id].tenant;
-        self.tenants[tenant].bytes[tier] -= self.cost(id).bytes;
-        self.counters.tiers[tier].entries -= 1;
+        self.tenants[tenant].bytes[tier] -= charged;
+        self.count_copy(id, tier, u64::wrapping_sub);
         if held { self.holds.disown(tier, first) } else { self.give_back(tier, tenant, frames) }
     }
 
     pub(super) fn give_back(&mut self, tier: Tier, tenant: TenantId, frames: Frames) {
         self.tenants[tenant].frames[tier] -= frames.count();
-        frames.give_back(&mut self.tiers[tier].free);
+        self.tiers[tier].space.give_back(&frames);
     }
 
     /// Changes a node's grips, holds or frames, and keeps the totals of what is evictable in step.
@@ -74,6 +75,11 @@ impl Index {
         }
         for tier in Tier::MEMORY {
             if node.may_leave(tier) {
+                let cost = if tier == Tier::Host {
+                    cost.on_host(node.frames[tier].count() as u32)
+                } else {
+                    cost
+                };
                 let frames = if node.held[tier] { 0 } else { cost.frames[tier].into() };
                 count(&mut self.tiers[tier].evictable_frames, frames);
                 count(&mut account.evictable_frames[tier], frames);

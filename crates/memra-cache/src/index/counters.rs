@@ -1,6 +1,6 @@
 //! What the index counts, and how full its tiers are.
 
-use super::{ByTier, Index, Refusal, Tier};
+use super::{ByTier, Index, NodeId, Refusal, Tier};
 
 /// The running totals behind `Stats`.
 #[derive(Clone, Copy, Debug, Default)]
@@ -14,6 +14,8 @@ pub(crate) struct Counters {
     pub(crate) checksum_failures: u64,
     pub(crate) stores_without_checkpoint: u64,
     pub(crate) refusals: Refusals,
+    /// How many of each tier's entries are checkpoints.
+    checkpoints: ByTier<u64>,
 }
 
 /// One tier's part of [`Stats`](crate::Stats). An entry is a page or a checkpoint.
@@ -34,8 +36,30 @@ pub struct TierStats {
     pub capacity_bytes: u64,
     /// How much of it is taken.
     pub used_bytes: u64,
-    /// How much of that cannot be evicted, because of leases and work in flight.
+    /// The size of its entries as the engine has them. With [packing](crate::Builder::packing), it
+    /// is more than they take.
+    pub plain_bytes: u64,
+    /// How much of what is taken cannot be evicted, because of leases and work in flight.
     pub leased_bytes: u64,
+    /// For the disk and remote tiers, the bytes written to it.
+    pub written_bytes: u64,
+    /// For the disk and remote tiers, the entries that were stored and not written to it.
+    pub skipped: Skipped,
+}
+
+/// Entries that a lower tier did not get when they were stored, by cause. A later store of the same
+/// prompt, or a flush, writes those that are still in memory.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Skipped {
+    /// Stores outran the tier: the entry left memory before its turn, or the queue was full.
+    pub behind: u64,
+    /// The tier, or the tenant's share of it, had no room.
+    pub full: u64,
+    /// The [write limit](crate::WriteLimit) held it back.
+    pub limit: u64,
+    /// The write failed, or the tier was not answering.
+    pub failed: u64,
 }
 
 /// Refusals by cause.
@@ -58,6 +82,17 @@ impl Index {
         change(&mut self.counters);
     }
 
+    /// Adds a copy to a tier's totals, or takes it away. The pages' sizes are added when they are read.
+    #[inline]
+    pub(super) fn count_copy(&mut self, id: NodeId, tier: Tier, apply: impl Fn(u64, u64) -> u64) {
+        let Counters { tiers, checkpoints, .. } = &mut self.counters;
+        tiers[tier].entries = apply(tiers[tier].entries, 1);
+        if let Some(checkpoint) = self.tree[id].checkpoint() {
+            checkpoints[tier] = apply(checkpoints[tier], 1);
+            tiers[tier].plain_bytes = apply(tiers[tier].plain_bytes, checkpoint.shape.bytes);
+        }
+    }
+
     pub(super) fn count_refusal(&mut self, why: Refusal) {
         let refusals = &mut self.counters.refusals;
         *match why {
@@ -67,29 +102,35 @@ impl Index {
         } += 1;
     }
 
-    /// The counters, with the tiers' sizes filled in for frames of `frame_bytes`.
-    pub(crate) fn counters(&self, frame_bytes: ByTier<u64>) -> Counters {
+    /// The counters, with the tiers' sizes filled in for frames and pages of these sizes.
+    pub(crate) fn counters(&self, frame_bytes: ByTier<u64>, page_bytes: u64) -> Counters {
         let mut counters = self.counters;
         for tier in Tier::MEMORY {
             let (all, figures) = (self.capacity(tier), &mut counters.tiers[tier]);
-            let frames = [all, all - self.free_frames(tier), all - self.available(tier)];
+            let frames =
+                [all, self.used(tier), self.used(tier) - self.tiers[tier].evictable_frames];
             [figures.capacity_bytes, figures.used_bytes, figures.leased_bytes] =
                 frames.map(|frames| frames * frame_bytes[tier]);
+            figures.plain_bytes += (figures.entries - self.counters.checkpoints[tier]) * page_bytes;
         }
         counters
     }
 
     /// How many frames a tier has.
     pub(crate) fn capacity(&self, tier: Tier) -> u64 {
-        self.tiers[tier].frames.into()
+        self.tiers[tier].frames
+    }
+
+    pub(crate) fn used(&self, tier: Tier) -> u64 {
+        self.capacity(tier).saturating_add_signed(-self.tiers[tier].space.free())
     }
 
     /// How many of them are free, or would be if everything unpinned were evicted.
     pub(crate) fn available(&self, tier: Tier) -> u64 {
-        self.free_frames(tier) + self.tiers[tier].evictable_frames
+        self.tiers[tier].evictable_frames.saturating_add_signed(self.tiers[tier].space.free())
     }
 
-    pub(super) fn free_frames(&self, tier: Tier) -> u64 {
-        self.tiers[tier].free.free() as u64
+    pub(crate) fn free_frames(&self, tier: Tier) -> u64 {
+        self.tiers[tier].space.free().max(0) as u64
     }
 }

@@ -7,7 +7,7 @@ use memra_pinned::Checksum;
 
 use super::node::Status;
 use super::{Batches, Frames, Index, NodeId, NodeRef, Tier};
-use crate::model::{Checkpoint, OwnedKey, Owner, Role};
+use crate::model::{Checkpoint, OwnedKey, Owner, Packed, Role};
 
 /// One copy of an entry. It stays true for as long as the entry is pinned or the copy is held.
 #[derive(Clone, Debug)]
@@ -18,6 +18,8 @@ pub(crate) struct Entry {
     /// The tier that a hit on it counts for.
     pub(crate) source: Tier,
     pub(crate) frames: Frames,
+    /// Always plain on the device.
+    pub(crate) packed: Packed,
     /// The moves to wait for before reading or writing the frames.
     pub(crate) after: Batches,
     /// `None` until its bytes have arrived.
@@ -43,6 +45,8 @@ pub(crate) struct Description {
     pub(crate) checksum: Option<Checksum>,
     /// Whether it was computed in this process.
     pub(crate) computed: bool,
+    /// The chance that a later request uses it, if the host tier's policy has an opinion.
+    pub(crate) chance: Option<f32>,
 }
 
 /// The end of a prompt, back to an entry that the caller knows or to its scope.
@@ -74,6 +78,15 @@ impl Index {
 
     pub(crate) fn is_loading(&self, id: NodeId) -> bool {
         self.tree[id].status == Status::Loading
+    }
+
+    pub(crate) fn role(&self, id: NodeId) -> Role {
+        self.tree[id].role
+    }
+
+    /// `None` until its bytes have arrived.
+    pub(crate) fn checksum(&self, id: NodeId) -> Option<Checksum> {
+        self.is_ready(id).then_some(self.tree[id].checksum)
     }
 
     /// How many pages lead up to `id`, counting itself if it is one.
@@ -119,8 +132,9 @@ impl Index {
             tier,
             source: node.came_from.unwrap_or(tier),
             frames: node.frames[tier].clone(),
+            packed: if tier == Tier::Host { self.packed(id) } else { Packed::default() },
             after,
-            checksum: (node.status == Status::Ready).then_some(node.checksum),
+            checksum: self.checksum(id),
             page: if checkpoint.is_some() { 0 } else { node.depth as usize - 1 },
             checkpoint,
         }
@@ -132,9 +146,15 @@ impl Index {
             key: OwnedKey::new(self.tree.key(id)),
             pages_before: node.depth - u32::from(node.role == Role::Page),
             checkpoint: node.checkpoint().cloned(),
-            checksum: (node.status == Status::Ready).then_some(node.checksum),
+            checksum: self.checksum(id),
             computed: node.computed,
+            chance: self.tiers[Tier::Host].candidates.policy.chance(id),
         }
+    }
+
+    /// A number that changes whenever a request uses the entry.
+    pub(crate) fn last_visit(&self, id: NodeId) -> u32 {
+        self.tree[id].visited
     }
 
     /// Walks back from `last` only as far as the first entry that is `known`.

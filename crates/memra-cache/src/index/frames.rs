@@ -1,7 +1,5 @@
 use std::ops::Range;
 
-use memra_pinned::Extents;
-
 /// The frames that hold one copy of an entry, in order.
 ///
 /// A tier is cut into equal frames, and an entry may take any of them. So there is room whenever
@@ -20,28 +18,38 @@ impl Frames {
         Self::Run(frame..frame + 1)
     }
 
-    /// Takes `count` frames, which must be free, in as few runs as it can.
-    pub(super) fn take(extents: &mut Extents, count: u32) -> Self {
-        let (mut frames, mut missing) = (Self::None, count as usize);
-        while missing > 0 {
-            let run = extents.take(missing).or_else(|| extents.take(extents.largest().max(1)));
-            let run = run.expect("room was made");
-            missing -= run.len();
-            frames.push(run.start as u32..run.end as u32);
-        }
-        frames
-    }
-
-    pub(super) fn give_back(self, extents: &mut Extents) {
-        self.runs().iter().for_each(|run| extents.give_back(run.start as usize..run.end as usize));
-    }
-
     pub(super) fn push(&mut self, run: Range<u32>) {
         match self {
             Self::None => *self = Self::Run(run),
             Self::Run(first) => *self = Self::Runs(Box::new(vec![first.clone(), run])),
             Self::Runs(runs) => runs.push(run),
         }
+    }
+
+    /// Like [`push`](Self::push), and a run that follows the last becomes part of it.
+    pub(super) fn join(&mut self, run: Range<u32>) {
+        let last = match self {
+            Self::None => None,
+            Self::Run(last) => Some(last),
+            Self::Runs(runs) => runs.last_mut(),
+        };
+        match last {
+            Some(last) if last.end == run.start => last.end = run.end,
+            _ if run.is_empty() => {}
+            _ => self.push(run),
+        }
+    }
+
+    /// Adds the first `count` frames to `other`, and returns the rest.
+    pub(super) fn move_first(&self, mut count: u32, other: &mut Self) -> Self {
+        let mut rest = Self::None;
+        for run in self.runs() {
+            let middle = run.start + count.min(run.end - run.start);
+            count -= middle - run.start;
+            other.join(run.start..middle);
+            rest.join(middle..run.end);
+        }
+        rest
     }
 
     pub(crate) fn runs(&self) -> &[Range<u32>] {

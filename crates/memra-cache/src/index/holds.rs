@@ -6,6 +6,7 @@
 use std::collections::{HashMap, HashSet};
 
 use super::{Batches, Entry, Frames, Index, NodeId, TenantId, Tier};
+use crate::model::Packed;
 
 #[derive(Debug, Default)]
 pub(super) struct Holds {
@@ -29,6 +30,12 @@ impl Holds {
         self.all.get_mut(&(tier, first)).expect("the frames are held")
     }
 
+    /// Notes that held frames are now only these, which start with the same one.
+    pub(super) fn narrow(&mut self, tier: Tier, frames: Frames) {
+        let first = frames.first().expect("a copy has a frame");
+        self.get(tier, first).frames = frames;
+    }
+
     pub(super) fn disown(&mut self, tier: Tier, first: u32) {
         self.get(tier, first).entry = None;
     }
@@ -48,7 +55,7 @@ impl Index {
             return None;
         }
         let tenant = self.tenants.open(tenant);
-        let frames = self.take_frames(Tier::Device, tenant, count as u32);
+        let frames = self.take_frames(Tier::Device, tenant, count as u32, &Packed::default());
         self.moves.touching(Tier::Device, &frames, after);
         for block in frames.iter() {
             let hold = Hold { count: 1, tenant, frames: Frames::one(block), entry: None };

@@ -4,13 +4,13 @@
 //! moves to read or write it, and whoever uses the frame next waits for that batch and no other.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::ops::Range;
+use std::ops::{Range, RangeInclusive};
 use std::sync::Arc;
 
 use smallvec::SmallVec;
 
 use super::{ByTier, Frames, Index, NodeId, NodeRef, Tier};
-use crate::model::Checkpoint;
+use crate::model::{Checkpoint, Packed};
 
 /// A promotion is cut into batches of about this size, so that a restore can verify the first
 /// while the rest are still crossing the link.
@@ -20,7 +20,13 @@ const PROMOTION_BYTES: u64 = 128 << 20;
 #[derive(Debug)]
 pub(crate) enum Move {
     /// An entry, to its other tier.
-    Entry { to: Tier, frames: ByTier<Frames>, checkpoint: Option<Arc<Checkpoint>> },
+    Entry {
+        node: NodeRef,
+        to: Tier,
+        frames: ByTier<Frames>,
+        checkpoint: Option<Arc<Checkpoint>>,
+        packed: Packed,
+    },
     /// Whole frames, within the device tier.
     Frames { from: Range<u32>, to: u32 },
 }
@@ -67,6 +73,9 @@ pub(super) struct Moves {
     /// For each frame, the low bits of the last batch to touch it. If they come round again, that
     /// costs one needless wait.
     last_batch: ByTier<Vec<u32>>,
+    /// Two to this power frames share one of those. A batch waits for the one that it replaces there,
+    /// so sharing only adds waits.
+    group: ByTier<u32>,
     /// The batches that the call under way is adding to, by kind, with each move's entry.
     open: Vec<(u64, Kind, Batch, Vec<NodeRef>)>,
     /// The batches that nobody has launched yet.
@@ -89,13 +98,23 @@ impl Moves {
         Self { last_batch: ByTier(frames.map(stamps)), ..Self::default() }
     }
 
+    /// For a host tier whose frames are small parts of a page.
+    pub(super) fn group_host_frames(&mut self) {
+        self.group[Tier::Host] = 4;
+        self.last_batch[Tier::Host] = vec![0; self.last_batch[Tier::Host].len().div_ceil(1 << 4)];
+    }
+
+    fn groups(&self, tier: Tier, run: &Range<u32>) -> RangeInclusive<usize> {
+        (run.start >> self.group[tier]) as usize..=((run.end - 1) >> self.group[tier]) as usize
+    }
+
     /// Adds the unfinished batches that touch `frames` to `batches`.
     #[inline]
     pub(super) fn touching(&self, tier: Tier, frames: &Frames, batches: &mut Batches) {
         let Some(&oldest) = self.unfinished.first() else { return };
         let (last_batch, mut seen) = (&self.last_batch[tier], 0);
         for run in frames.runs() {
-            for &low_bits in &last_batch[run.start as usize..run.end as usize] {
+            for &low_bits in &last_batch[self.groups(tier, run)] {
                 let age = (self.numbers_used as u32).wrapping_sub(low_bits);
                 let number = self.numbers_used.saturating_sub(age.into());
                 if number >= oldest && number != seen && self.unfinished.contains(&number) {
@@ -107,9 +126,9 @@ impl Moves {
     }
 
     fn stamp(&mut self, tier: Tier, frames: &Frames, number: u64) {
-        let last_batch = &mut self.last_batch[tier];
         for run in frames.runs() {
-            last_batch[run.start as usize..run.end as usize].fill(number as u32);
+            let groups = self.groups(tier, run);
+            self.last_batch[tier][groups].fill(number as u32);
         }
     }
 }

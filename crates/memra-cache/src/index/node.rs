@@ -97,6 +97,17 @@ pub(crate) struct Cost {
 }
 
 impl Cost {
+    /// The cost of a host copy that has so many frames, with its bytes in proportion.
+    #[inline]
+    pub(super) fn on_host(self, frames: u32) -> Self {
+        let ByTier([device, usual]) = self.frames;
+        if frames == usual {
+            return self;
+        }
+        let bytes = u128::from(self.bytes) * u128::from(frames) / u128::from(usual);
+        Self { frames: ByTier([device, frames]), bytes: bytes as u64 }
+    }
+
     /// The cost of a copy whose frames are already taken.
     pub(super) fn without_frames(self) -> Self {
         Self { frames: ByTier::default(), ..self }

@@ -62,6 +62,14 @@ pub(crate) trait Policy: fmt::Debug + Send {
 
     /// An entry, `depth` pages into its prompt, has left every tier. Its id may be given to another.
     fn forget(&mut self, step: Step, depth: usize);
+
+    /// The tier now has room for about `pages` pages.
+    fn resize(&mut self, _pages: usize) {}
+
+    /// The chance that a later request uses an entry, if the policy has an opinion.
+    fn chance(&self, _id: NodeId) -> Option<f32> {
+        None
+    }
 }
 
 #[derive(Clone, Copy, Debug)]

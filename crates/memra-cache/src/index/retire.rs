@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use super::moves::Kind;
-use super::{Frames, Index, Move, Tier};
+use super::{Frames, Index, Move, Space, Tier};
 
 impl Index {
     /// Empties up to `wanted` of `slabs`, passing over those that hold something pinned, and
@@ -26,10 +26,11 @@ impl Index {
         self.evict_until_free(Tier::Device, frames);
 
         let (tier, mut retired) = (&mut self.tiers[Tier::Device], vec![false; slabs.len()]);
-        tier.frames -= frames;
+        tier.frames -= u64::from(frames);
+        let Space::Addressed(free) = &mut tier.space else { unreachable!("slabs are memory") };
         for &slab in &chosen {
             retired[slab] = true;
-            tier.free.take_within(slabs[slab].start as usize..slabs[slab].end as usize);
+            free.take_within(slabs[slab].start as usize..slabs[slab].end as usize);
         }
         let frame_bytes = self.page_cost.bytes / u64::from(self.page_cost.frames[Tier::Device]);
         for id in self.tree.ids().collect::<Vec<_>>() {
@@ -45,8 +46,7 @@ impl Index {
                         kept.push(part);
                         continue;
                     }
-                    let free = &mut self.tiers[Tier::Device].free;
-                    for to in Frames::take(free, part.len() as u32).runs() {
+                    for to in self.tiers[Tier::Device].space.take(part.len() as u32).runs() {
                         let from = part.start..part.start + to.len() as u32;
                         part.start = from.end;
                         let planned = Move::Frames { from, to: to.start };
@@ -63,7 +63,7 @@ impl Index {
     /// Puts a retired slab back into use.
     pub(crate) fn reinstate(&mut self, slab: Range<u32>) {
         let tier = &mut self.tiers[Tier::Device];
-        tier.frames += slab.len() as u32;
-        Frames::Run(slab).give_back(&mut tier.free);
+        tier.frames += slab.len() as u64;
+        tier.space.give_back(&Frames::Run(slab));
     }
 }

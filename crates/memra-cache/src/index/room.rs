@@ -3,7 +3,7 @@
 use super::moves::Kind;
 use super::node::{Standing, Status};
 use super::{Cost, Frames, Index, Move, NodeId, TenantId, Tier};
-use crate::model::Role;
+use crate::model::{Packed, Role};
 
 /// Why something was not admitted.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -49,8 +49,14 @@ impl Index {
         if share >= 1.0 { u64::MAX } else { (self.tiers[tier].budget as f64 * share) as u64 }
     }
 
-    /// Evicts until `cost` fits, and takes its frames. The tenant must have the [`Room`].
-    pub(super) fn make_room(&mut self, tier: Tier, tenant: TenantId, cost: Cost) -> Frames {
+    /// Evicts until `cost` fits, and takes the frames for a copy in the form `packed`. The tenant must have the [`Room`].
+    pub(super) fn make_room(
+        &mut self,
+        tier: Tier,
+        tenant: TenantId,
+        cost: Cost,
+        packed: &Packed,
+    ) -> Frames {
         let quota = self.quota(tier, tenant);
         // Parked requests' pages may have come down beyond the quota, and cannot be evicted.
         while self.tenants[tenant].bytes[tier].saturating_add(cost.bytes) > quota
@@ -58,13 +64,23 @@ impl Index {
         {
             self.evict(tier, Some(tenant));
         }
-        self.take_frames(tier, tenant, cost.frames[tier])
+        self.take_frames(tier, tenant, cost.frames[tier], packed)
     }
 
-    pub(super) fn take_frames(&mut self, tier: Tier, tenant: TenantId, count: u32) -> Frames {
+    pub(super) fn take_frames(
+        &mut self,
+        tier: Tier,
+        tenant: TenantId,
+        count: u32,
+        packed: &Packed,
+    ) -> Frames {
         self.evict_until_free(tier, count);
         self.tenants[tenant].frames[tier] += u64::from(count);
-        Frames::take(&mut self.tiers[tier].free, count)
+        if tier == Tier::Host {
+            self.take_host_frames(count, packed)
+        } else {
+            self.tiers[tier].space.take(count)
+        }
     }
 
     /// At least that many frames must be [`available`](Self::available).
@@ -76,7 +92,7 @@ impl Index {
         }
     }
 
-    fn evict(&mut self, tier: Tier, tenant: Option<TenantId>) {
+    pub(super) fn evict(&mut self, tier: Tier, tenant: Option<TenantId>) {
         self.expire_hints(tier);
         let outgoing = (tier == Tier::Device).then(|| self.first_outgoing(tenant)).flatten();
         let victim = outgoing.or_else(|| self.tiers[tier].candidates.victim(tenant, self.now));
@@ -100,15 +116,19 @@ impl Index {
     /// Gives a device entry a host copy, if the host has room for it.
     pub(super) fn demote(&mut self, id: NodeId) -> bool {
         let (tenant, cost) = (self.tree[id].tenant, self.cost(id));
-        let frames = cost.frames[Tier::Host];
+        let (frames, packed) = (
+            cost.frames[Tier::Host],
+            self.worst_case(self.tree[id].checkpoint().map(|its| &**its)),
+        );
         // A parked request's page has had its room, and its tenant's consent, since it was parked.
         let frames = if self.tree[id].parks > 0 && self.available(Tier::Host) >= frames.into() {
-            self.take_frames(Tier::Host, tenant, frames)
+            self.take_frames(Tier::Host, tenant, frames, &packed)
         } else if self.room(Tier::Host, tenant).reserve(cost).is_ok() {
-            self.make_room(Tier::Host, tenant, cost)
+            self.make_room(Tier::Host, tenant, cost, &packed)
         } else {
             return false;
         };
+        self.set_packed(id, packed);
         self.copy_across(id, Tier::Host, frames, Kind::Demotion);
         true
     }
@@ -125,7 +145,7 @@ impl Index {
             {
                 break;
             }
-            let frames = self.make_room(Tier::Device, node.tenant, cost);
+            let frames = self.make_room(Tier::Device, node.tenant, cost, &Packed::default());
             self.copy_across(id, Tier::Device, frames, Kind::Promotion { for_restore });
             self.tree[id].unverified = true;
         }
@@ -139,8 +159,14 @@ impl Index {
     fn copy_across(&mut self, id: NodeId, to: Tier, frames: Frames, kind: Kind) {
         self.occupy(id, to, frames);
         let node = &self.tree[id];
-        let planned =
-            Move::Entry { to, frames: node.frames.clone(), checkpoint: node.checkpoint().cloned() };
+        let (frames, checkpoint) = (node.frames.clone(), node.checkpoint().cloned());
+        let planned = Move::Entry {
+            node: self.reference(id),
+            to,
+            frames,
+            checkpoint,
+            packed: self.packed(id),
+        };
         self.plan(id, kind, planned, self.cost(id).bytes);
     }
 }

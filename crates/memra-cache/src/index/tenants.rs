@@ -99,6 +99,15 @@ impl Index {
         }
     }
 
+    /// Sets the share of every tenant that has not been given its own.
+    pub(crate) fn set_default_share(&mut self, share: f64) {
+        let Tenants { accounts, shares, default_share, .. } = &mut self.tenants;
+        *default_share = share;
+        for account in accounts {
+            account.share = shares.get(&*account.name).copied().unwrap_or(share);
+        }
+    }
+
     /// Adds the tenants with these numbers to `usage`. Returns whether there are higher numbers.
     pub(crate) fn usage(&self, numbers: Range<usize>, usage: &mut Vec<Usage>) -> bool {
         let accounts = self.tenants.accounts.iter().take(numbers.end).skip(numbers.start);

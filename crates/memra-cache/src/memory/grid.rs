@@ -2,8 +2,8 @@
 
 use std::sync::Arc;
 
-use crate::index::{Body, ByTier, Cost};
-use crate::model::{Checkpoint, Layout};
+use crate::index::{Body, ByTier, Cost, Tier};
+use crate::model::{Checkpoint, Layout, Packed, Packing};
 
 /// The kernel's widest access.
 const ALIGNMENT: u64 = 16;
@@ -21,6 +21,8 @@ pub(crate) struct Grid {
     /// By shard.
     pub(crate) device_frames: Vec<u64>,
     pub(crate) page_cost: Cost,
+    pub(crate) packing: Option<Packing>,
+    page_bytes: u64,
 }
 
 impl Grid {
@@ -55,7 +57,30 @@ impl Grid {
         }
         let frames = ByTier([if paged { 1 } else { host_frames }, host_frames].map(narrow));
         let bytes = page.bytes + token_bytes(layout.page_tokens() + layout.lookahead());
-        Self { host_frame, device_frames, page_cost: Cost { frames, bytes } }
+        Self {
+            host_frame,
+            device_frames,
+            page_cost: Cost { frames, bytes },
+            packing: None,
+            page_bytes: page.bytes,
+        }
+    }
+
+    /// Packs what the layout allows, in a host tier of `budget` bytes.
+    pub(crate) fn with_packing(mut self, layout: &Layout, budget: u64) -> Self {
+        let least_frame = budget.div_ceil(MOST_FRAMES).next_power_of_two().max(ALIGNMENT);
+        self.packing = Packing::new(layout, self.host_frame, least_frame);
+        if let Some(packing) = &self.packing {
+            self.host_frame = packing.frame;
+            self.page_cost.frames[Tier::Host] =
+                narrow(self.worst_case(None).frames(self.page_bytes, self.host_frame));
+        }
+        self
+    }
+
+    /// The form that an entry has on its way off the device.
+    pub(crate) fn worst_case(&self, checkpoint: Option<&Checkpoint>) -> Packed {
+        self.packing.as_ref().map(|packing| packing.worst_case(checkpoint)).unwrap_or_default()
     }
 
     /// The size of a frame in each tier, over all devices.
@@ -67,7 +92,23 @@ impl Grid {
     pub(crate) fn body(&self, checkpoint: Option<Arc<Checkpoint>>, tokens: usize) -> Body {
         let cost =
             checkpoint.as_ref().map_or(self.page_cost, |checkpoint| self.cost(checkpoint, tokens));
-        Body { checkpoint, cost }
+        Body::new(checkpoint, cost)
+    }
+
+    /// Like [`body`](Self::body), for a record that is stored as `packed`. It stays so if this cache
+    /// would pack it too, and otherwise must be unpacked on its way in.
+    pub(crate) fn record(
+        &self,
+        checkpoint: Option<Arc<Checkpoint>>,
+        tokens: usize,
+        packed: &Packed,
+    ) -> Body {
+        let plain_bytes =
+            checkpoint.as_ref().map_or(self.page_bytes, |checkpoint| checkpoint.shape.bytes);
+        let is_kept = !self.worst_case(checkpoint.as_deref()).is_plain();
+        let packed = if is_kept { packed.clone() } else { Packed::default() };
+        self.body(checkpoint, tokens)
+            .arriving(narrow(packed.frames(plain_bytes, self.host_frame)), packed)
     }
 
     fn cost(&self, checkpoint: &Checkpoint, tokens: usize) -> Cost {
@@ -76,7 +117,9 @@ impl Grid {
             0 if bytes > 0 => u64::MAX,
             _ => bytes.div_ceil(frame.max(1)),
         });
-        let frames = [device.max().unwrap_or(0), checkpoint.shape.bytes.div_ceil(self.host_frame)];
+        let host =
+            self.worst_case(Some(checkpoint)).frames(checkpoint.shape.bytes, self.host_frame);
+        let frames = [device.max().unwrap_or(0), host];
         let described = token_bytes(tokens) + checkpoint.metadata.bytes() as u64;
         Cost {
             frames: ByTier(frames.map(|frames| narrow(frames.max(1)))),

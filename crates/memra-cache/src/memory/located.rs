@@ -4,6 +4,8 @@ use std::ops::Range;
 
 use smallvec::SmallVec;
 
+use crate::model::{Packed, Shape};
+
 /// Where one copy of an entry lies, in the order of its bytes.
 #[derive(Debug, Default)]
 pub(crate) struct Located(SmallVec<[Stretch; 1]>);
@@ -25,6 +27,35 @@ impl Located {
             [Stretch { offset: bytes.start, address, bytes: bytes.end - bytes.start, shard: 0 }]
                 .into(),
         )
+    }
+
+    /// An entry's stored bytes in `spans` of host memory, each an address and a size. Each packed part
+    /// starts at a multiple of `frame` bytes into them.
+    pub(crate) fn stored(
+        spans: impl Iterator<Item = (u64, u64)> + Clone,
+        frame: u64,
+        shape: &Shape,
+        packed: &Packed,
+    ) -> Self {
+        let (mut located, mut skip, mut offset) = (Self::default(), 0, 0);
+        for &size in
+            if packed.is_plain() { std::slice::from_ref(&shape.bytes) } else { packed.sizes() }
+        {
+            located.extend(spans.clone(), skip, offset..offset + size, 0);
+            (skip, offset) = (skip + size.next_multiple_of(frame), offset + size);
+        }
+        located
+    }
+
+    /// The same memory, once the parts that were `reserved` have turned out to be `packed`.
+    pub(crate) fn shrunk(&self, reserved: &Packed, packed: &Packed) -> Self {
+        let (mut located, mut skip, mut offset) = (Self::default(), 0, 0);
+        for (&most, &size) in reserved.sizes().iter().zip(packed.sizes()) {
+            let spans = self.0.iter().map(|stretch| (stretch.address, stretch.bytes));
+            located.extend(spans, skip, offset..offset + size, 0);
+            (skip, offset) = (skip + most, offset + size);
+        }
+        located
     }
 
     /// Lays `bytes` over `spans` of memory, each an address and a size, less their first `skip`.
@@ -98,7 +129,16 @@ impl Located {
             .collect()
     }
 
-    pub(crate) fn stretches(&self) -> &[Stretch] {
-        &self.0
+    /// The bytes of a host copy.
+    ///
+    /// # Safety
+    ///
+    /// Nothing may write it, and it must stay allocated, while the slices are in use.
+    pub(crate) unsafe fn bytes<'a>(&self) -> Vec<&'a [u8]> {
+        // SAFETY: host frames are mapped memory, and the caller vouches for the rest.
+        let slice = |stretch: &Stretch| unsafe {
+            std::slice::from_raw_parts(stretch.address as *const u8, stretch.bytes as usize)
+        };
+        self.0.iter().map(slice).collect()
     }
 }

@@ -14,13 +14,12 @@ use crate::memory::Grid;
 use crate::model::Prompt;
 use crate::{Checkpoint, Eviction, Layout, Metadata, Plane, Result, Tier};
 
-/// What the disk tier charges: whole blocks for a record, and a little for the folder and for each
-/// file's entry in it.
-const DISK_BLOCK: u64 = 4 << 10;
+/// What the disk tier charges: whole sectors for a payload, and a little for the folder.
+const SECTOR: u64 = 512;
 const FOLDER_BYTES: u64 = 16 << 10;
-const FILE_BYTES: u64 = 160;
-/// The most that a record's header takes besides its tokens, with names of the usual length.
-const HEADER_BYTES: u64 = 512;
+/// What a record takes besides its payload and tokens: its header, with names of the usual length,
+/// and its share of the padding of a batch of eight.
+const RECORD_BYTES: u64 = 1 << 10;
 
 #[derive(Debug)]
 pub(super) struct PlannedTier {
@@ -55,16 +54,14 @@ impl PlannedTier {
         eviction: Eviction,
     ) -> Result<Self> {
         let record = |tokens: u64, payload: u64| {
-            (4 * tokens + HEADER_BYTES).next_multiple_of(DISK_BLOCK)
-                + payload.next_multiple_of(DISK_BLOCK)
+            (4 * tokens + RECORD_BYTES + payload).next_multiple_of(SECTOR)
         };
-        let page = record(key_tokens as u64, sizes.page_bytes);
-        let files = budget.saturating_sub(FOLDER_BYTES).div_ceil(page + FILE_BYTES);
-        let budget = budget.saturating_sub(FOLDER_BYTES + files * FILE_BYTES);
-        // The index takes memory for each frame, so large records are counted in larger ones.
+        let (page, budget) =
+            (record(key_tokens as u64, sizes.page_bytes), budget.saturating_sub(FOLDER_BYTES));
+        // A tier has only so many frames, so large records are counted in larger ones.
         let frame = match sizes.checkpoint_bytes {
             0 => page,
-            _ => page / (page / DISK_BLOCK).min(256),
+            _ => page / (page / SECTOR).min(256),
         };
         let entry_bytes = [page - page % frame, record(0, sizes.checkpoint_bytes)];
         Self::new(budget, frame, entry_bytes, sizes, eviction)
@@ -145,7 +142,7 @@ impl PlannedTier {
         let sizes = planes.map(|plane| (!plane.is_paged()).then_some(cost.bytes as usize));
         let checkpoint =
             Checkpoint::new(layout, position..position, sizes.collect(), Metadata::new(), false);
-        Some(Body { checkpoint: Some(Arc::new(checkpoint)), cost: *cost })
+        Some(Body::new(Some(Arc::new(checkpoint)), *cost))
     }
 }
 

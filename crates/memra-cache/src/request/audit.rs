@@ -27,7 +27,7 @@ impl Lease {
     /// Hashes the scope, the layout with each plane's shard, the position, the tokens and bindings,
     /// the checkpoint's metadata and which planes it has, and every byte of state.
     ///
-    /// It is the same from every tier and in every process. It blocks, takes 4 MiB of scratch, and
+    /// It is the same from every tier and in every process. It blocks, takes 4 MiB of scratch or a packed entry's plain size, and
     /// runs at the speed of SHA-256. An entry that fails its check is dropped, and is an error.
     pub fn audit_digest(&self) -> Result<AuditDigest> {
         let Runtime { tiers, loader, .. } = &*self.runtime;

@@ -37,13 +37,13 @@ pub(crate) struct Runtime {
 }
 
 impl Runtime {
-    /// `io_timeout` bounds a load, and each round trip of a write.
+    /// `io_timeout` bounds a load.
     pub(crate) fn start(tiers: Arc<Tiers>, io_timeout: Duration) -> Result<Self> {
         Ok(Self {
             id: CacheId::default(),
             rules: HitRules::of(&tiers.memory.layout, tiers.memory.pool().is_some()),
             loader: Loader::start(&tiers, io_timeout)?,
-            spillers: Arc::new(Spillers::start(&tiers, io_timeout)?),
+            spillers: Arc::new(Spillers::start(&tiers)?),
             tiers,
             jobs: Jobs::default(),
             guards: Guards::default(),
@@ -68,6 +68,7 @@ impl Runtime {
     pub(crate) fn reap(&self) {
         self.retry_releases();
         self.jobs.reap();
+        self.tiers.reap_moves();
     }
 
     /// Blocks until the work queued so far has run and been written through.

@@ -151,10 +151,17 @@ impl Runtime {
         let (tiers, spillers, results) =
             (self.tiers.clone(), self.spillers.clone(), Arc::new(OnceLock::new()));
         let landed = results.clone();
-        let job = self.jobs.start(&self.tiers.devices, flight, earlier, move |checksums| {
+        let job = self.jobs.start(&self.tiers.devices, flight, earlier, move |found| {
+            let (checksums, mut sizes) =
+                found.map(|found| (found.checksums, found.packed_sizes)).unzip();
             let mut checksums = checksums.as_deref();
             let land = |(outcome, dependencies, _prefill): (Outcome, Vec<Dependency>, _)| {
                 let slots = outcome.draft().map_or(0, |draft| draft.fresh.len());
+                outcome
+                    .draft()
+                    .into_iter()
+                    .zip(&mut sizes)
+                    .for_each(|(draft, sizes)| draft.shrink(&tiers, sizes));
                 let ours = checksums.as_mut().and_then(|rest| rest.split_off(..slots));
                 let sound = dependencies.iter().all(|restore| restore.is_sound() == Some(true));
                 land(&tiers, &spillers, outcome, ours, sound)

@@ -1,16 +1,19 @@
 use super::{Stats, Tier, TierStats};
+use crate::Skipped;
 
 type Labels = Vec<(&'static str, String)>;
 type TierMetric = (&'static str, &'static str, fn(&TierStats) -> u64);
 
-const TIER_METRICS: [TierMetric; 8] = [
+const TIER_METRICS: [TierMetric; 10] = [
     ("hits_total", "Restores that took tokens from the tier.", |tier| tier.hits),
     ("hit_tokens_total", "Tokens restored and verified.", |tier| tier.hit_tokens),
     ("evictions_total", "Entries evicted to make room.", |tier| tier.evictions),
     ("errors_total", "Reads and writes that failed or timed out.", |tier| tier.errors),
+    ("written_bytes_total", "Bytes written to a lower tier.", |tier| tier.written_bytes),
     ("entries", "Pages and checkpoints held.", |tier| tier.entries),
     ("capacity_bytes", "The size of the tier.", |tier| tier.capacity_bytes),
     ("used_bytes", "Bytes in use.", |tier| tier.used_bytes),
+    ("plain_bytes", "The size of the entries before packing.", |tier| tier.plain_bytes),
     ("leased_bytes", "Bytes that cannot be evicted now.", |tier| tier.leased_bytes),
 ];
 
@@ -39,6 +42,15 @@ impl Stats {
                 .map(|&tier| (vec![("tier", tier.to_string())], value(self.tier(tier))));
             family(&mut text, name, help, samples);
         }
+        let samples = [Tier::Disk, Tier::Remote].into_iter().flat_map(|tier| {
+            let Skipped { behind, full, limit, failed } = self.tier(tier).skipped;
+            [("behind", behind), ("full", full), ("limit", limit), ("failed", failed)].map(
+                |(cause, count)| {
+                    (vec![("tier", tier.to_string()), ("cause", cause.to_owned())], count)
+                },
+            )
+        });
+        family(&mut text, "skipped_total", "Stored entries that the tier did not get.", samples);
         let super::Refusals { full, quota, stale, unverified } = self.refusals;
         let causes =
             [("full", full), ("quota", quota), ("stale", stale), ("unverified", unverified)];

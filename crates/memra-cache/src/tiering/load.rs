@@ -23,7 +23,7 @@ use status::{Signal, Sought};
 use threads::{Timer, Workers};
 
 use super::{Pin, Tiers};
-use crate::backend::{Backend, Match, Query, after};
+use crate::backend::{Backend, Match, Query, RemoteError, after};
 use crate::error::Result;
 use crate::index::{Index, NodeId, NodeRef, Occasion};
 use crate::model::Prompt;
@@ -126,25 +126,27 @@ impl Loader {
         index.move_pin(root, last);
 
         let (known, grid) = (index.depth(last), &self.tiers.memory.grid);
-        let checkpoint = checkpoint.map(|(name, checkpoint)| {
+        let checkpoint = checkpoint.map(|(record, checkpoint)| {
             let key = prompt.checkpoint_key(checkpoint.position());
-            (name, key, grid.body(Some(checkpoint), key.tokens.len()))
+            let body = grid.record(Some(checkpoint), key.tokens.len(), &record.packed);
+            (record, key, body)
         });
         let checkpoint = checkpoint
             .filter(|(_, key, _)| known < pages.len() || index.child(last, key).is_none());
-        let pages = (known..pages.len())
-            .map(|page| (pages[page], prompt.page_key(page), grid.body(None, 0)));
+        let pages = (known..pages.len()).map(|page| {
+            (pages[page].clone(), prompt.page_key(page), grid.record(None, 0, &pages[page].packed))
+        });
         let mut missing: Vec<_> = pages.chain(checkpoint).collect();
-        let fitting = index.fit_on_host(last, missing.iter().map(|(.., body)| body.cost));
+        let fitting = index.fit_on_host(last, missing.iter().map(|(.., body)| body.first_cost()));
         if fitting < missing.len() {
             missing.truncate(if prompt.rules.needs_checkpoint { 0 } else { fitting });
         }
 
         let tier = self.tiers.backends[backend].tier();
-        let admit = |(name, key, body)| {
+        let admit = |(record, key, body)| {
             last = index.admit_to_host(last, &key, &body).expect("there is room");
             index.start_loading(last, tier);
-            (name, index.entry(last))
+            (record, index.entry(last))
         };
         let entries: Vec<_> = missing.into_iter().map(admit).collect();
         if !entries.is_empty() {
@@ -218,6 +220,11 @@ impl Loader {
     ) -> Option<Arc<Search>> {
         let backend = self.tiers.backends.iter().position(|backend| !backend.is_local())?;
         let search = Search::new(&self.progress);
+        if !self.tiers.backends[backend].is_answering() {
+            self.tiers.count_error(self.tiers.backends[backend].tier(), &RemoteError::silent());
+            search.end(None);
+            return Some(search);
+        }
         self.timer.iter().for_each(|timer| timer.set(deadline, Arc::downgrade(&search) as _));
         let (loader, wanted, kept) =
             (Arc::downgrade(self), Arc::downgrade(&search), detached.then(|| search.clone()));

@@ -7,16 +7,17 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 
 use memra_core::{Device, Event, Stream};
+use memra_pinned::Direction;
 use parking_lot::Mutex;
 
 use super::Tiers;
 use crate::error::Result;
 use crate::index::{Batch, Batches, Move, Tier};
 use crate::memory::DeviceMemory;
-use crate::transfer::Launch;
+use crate::transfer::{Flight, HostCopy, Launch};
 
 const LANES: usize = 3;
 
@@ -30,6 +31,8 @@ pub(super) struct Mover {
     in_flight: Mutex<BTreeMap<u64, Launched>>,
     /// Whether the index has batches that should be launched though nobody waits for them.
     queued: AtomicBool,
+    /// How many of the batches in flight are packing.
+    packing: AtomicUsize,
 }
 
 #[derive(Clone, Debug)]
@@ -40,6 +43,8 @@ struct Launched {
     events: Vec<Event>,
     /// If it goes by layer, when each layer will have arrived.
     layers: Arc<BTreeMap<usize, Vec<Event>>>,
+    /// If it packs, its flight and that flight's moves, which then give back their spare frames.
+    packs: Option<Arc<(Flight, Vec<Move>)>>,
 }
 
 /// Batches that were still in flight when they were asked for.
@@ -65,6 +70,7 @@ impl Mover {
             reading: streams()?,
             in_flight: Mutex::default(),
             queued: AtomicBool::new(false),
+            packing: AtomicUsize::new(0),
         })
     }
 
@@ -117,10 +123,28 @@ impl Tiers {
     /// Blocks until `batches` have run.
     pub(crate) fn finish_moves(&self, batches: &Batches) -> Result<()> {
         let events = self.after_moves(batches)?;
-        Ok(events
+        events
             .iter()
             .try_for_each(Event::synchronize)
-            .inspect_err(|error| self.devices.lose(error))?)
+            .inspect_err(|error| self.devices.lose(error))?;
+        if !batches.is_empty() {
+            self.forget_finished(&mut self.mover.in_flight.lock());
+        }
+        Ok(())
+    }
+
+    /// Frees the frames that demotions which have run did not need. It never waits.
+    pub(crate) fn reap_moves(&self) {
+        if self.mover.packing.load(Ordering::Relaxed) > 0
+            && let Some(mut in_flight) = self.mover.in_flight.try_lock()
+        {
+            for Launched { packs, .. } in in_flight.values_mut() {
+                packs
+                    .take_if(|packs| packs.0.has_landed())
+                    .into_iter()
+                    .for_each(|packs| self.shrink(&packs.0, &packs.1));
+            }
+        }
     }
 
     /// Whether any move that has been launched is still running.
@@ -132,14 +156,29 @@ impl Tiers {
 
     fn forget_finished(&self, in_flight: &mut BTreeMap<u64, Launched>) {
         let (mut finished, mut busy) = (Vec::new(), [false; LANES]);
-        in_flight.retain(|&number, Launched { lane, events, .. }| {
+        in_flight.retain(|&number, Launched { lane, events, packs, .. }| {
             // A lane runs in order, so the driver is asked only as far as its first busy batch.
             busy[*lane] =
                 busy[*lane] || events.iter().any(|event| event.is_complete() == Ok(false));
             finished.extend((!busy[*lane]).then_some(number));
+            if let Some(packs) = packs.take_if(|_| !busy[*lane]) {
+                self.shrink(&packs.0, &packs.1);
+            }
             busy[*lane]
         });
         self.finish_batches(&finished);
+    }
+
+    fn shrink(&self, flight: &Flight, moves: &[Move]) {
+        self.mover.packing.fetch_sub(1, Ordering::Relaxed);
+        let Ok(mut landed) = flight.land() else { return };
+        let mut index = self.index.lock();
+        for planned in moves {
+            if let Move::Entry { node, frames, packed, .. } = planned {
+                index.shrink(*node, &frames[Tier::Host], packed.settled(&mut landed.packed_sizes));
+                index.pause();
+            }
+        }
     }
 
     fn finish_batches(&self, numbers: &[u64]) {
@@ -195,25 +234,28 @@ impl Tiers {
             } else {
                 moves().try_for_each(|planned| self.list_move(launch, planned, None))?;
             }
-            ends.resize(batches.len(), launch.mark()?);
             Ok(())
         };
-        if let Err(error) =
-            self.devices.launch(&self.mover.lanes[lane], 1, &after, std::iter::empty(), list)
-        {
-            // Whoever waits for these batches counts on the earlier ones having run too.
+        let flight =
+            self.devices.launch(&self.mover.lanes[lane], 1, &after, std::iter::empty(), list);
+        // Whoever waits for these batches counts on the earlier ones having run too.
+        let flight = flight.inspect_err(|_| {
             after
                 .iter()
                 .try_for_each(Event::synchronize)
                 .unwrap_or_else(|error| self.devices.lose(&error));
-            return Err(error);
-        }
+        })?;
+        ends.resize(batches.len(), flight.events());
+        let moves = batches.iter_mut().flat_map(|(_, batch)| std::mem::take(&mut batch.moves));
+        let packed = |planned: &Move| matches!(planned, Move::Entry { to: Tier::Host, packed, .. } if packed.is_reserved);
+        let moves: Vec<_> = moves.filter(packed).collect();
+        // The first batch has them, so that none of the flight is finished before they are shrunk.
+        let mut packs = (!moves.is_empty()).then(|| Arc::new((flight, moves)));
+        self.mover.packing.fetch_add(packs.is_some().into(), Ordering::Relaxed);
         let layers = Arc::new(layers);
         for ((number, batch), events) in batches.into_iter().zip(ends) {
-            in_flight.insert(
-                number,
-                Launched { lane, bytes: batch.bytes, events, layers: layers.clone() },
-            );
+            let (layers, packs) = (layers.clone(), packs.take());
+            in_flight.insert(number, Launched { lane, bytes: batch.bytes, events, layers, packs });
         }
         Ok(())
     }
@@ -225,21 +267,32 @@ impl Tiers {
         layer: Option<usize>,
     ) -> Result<()> {
         match (planned, &self.memory.device) {
-            (Move::Entry { to, frames, checkpoint }, _) => {
+            (Move::Entry { to, frames, checkpoint, packed, .. }, _) => {
                 let (checkpoint, memory) = (checkpoint.as_deref(), &self.memory);
                 let shape = memory.shape(checkpoint);
-                let [device, host] =
-                    Tier::MEMORY.map(|tier| memory.locate(tier, &frames[tier], shape));
-                if layer.is_none() {
-                    return launch.across(0, &device, &host, 0..shape.bytes, *to);
-                }
-                memory.segments(checkpoint, layer).try_for_each(|segment| {
-                    launch.across(
-                        0,
-                        &device,
-                        &host,
-                        segment.offset..segment.offset + segment.bytes(),
-                        *to,
+                let device = memory.on_device(&frames[Tier::Device], shape);
+                let host = HostCopy {
+                    shape,
+                    packed,
+                    located: &memory.on_host(&frames[Tier::Host], shape, packed),
+                };
+                let direction =
+                    if *to == Tier::Host { Direction::Download } else { Direction::Upload };
+                launch.with_host_copy(0, host, direction, |launch, bytes, host| {
+                    if layer.is_none() {
+                        return launch.across(0, &device, host, bytes, *to);
+                    }
+                    let segments = memory.segments(checkpoint, layer);
+                    segments.filter(|segment| bytes.contains(&segment.offset)).try_for_each(
+                        |segment| {
+                            launch.across(
+                                0,
+                                &device,
+                                host,
+                                segment.offset..segment.offset + segment.bytes(),
+                                *to,
+                            )
+                        },
                     )
                 })
             }

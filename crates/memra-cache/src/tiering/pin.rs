@@ -10,7 +10,8 @@ use crate::index::{Grip, Index, NodeId, Tier};
 pub(crate) struct Pin {
     tiers: Arc<Tiers>,
     node: NodeId,
-    grip: Grip,
+    /// `None` once it has been released.
+    grip: Option<Grip>,
 }
 
 impl Pin {
@@ -20,8 +21,14 @@ impl Pin {
 
     /// Moves to another entry of the same prompt, under the caller's lock.
     pub(crate) fn move_to(&mut self, index: &mut Index, node: NodeId) {
-        index.grip(node, self.grip);
-        index.let_go(std::mem::replace(&mut self.node, node), self.grip);
+        let grip = self.grip.expect("releasing a pin consumes it");
+        index.grip(node, grip);
+        index.let_go(std::mem::replace(&mut self.node, node), grip);
+    }
+
+    /// Lets go under the caller's lock.
+    pub(crate) fn release(mut self, index: &mut Index) {
+        self.grip.take().into_iter().for_each(|grip| index.let_go(self.node, grip));
     }
 
     /// Notes that an operation of the index has passed the pin on to `node`.
@@ -32,7 +39,7 @@ impl Pin {
 
 impl Drop for Pin {
     fn drop(&mut self) {
-        self.tiers.lock().let_go(self.node, self.grip);
+        self.grip.into_iter().for_each(|grip| self.tiers.lock().let_go(self.node, grip));
     }
 }
 
@@ -48,6 +55,11 @@ impl Holds {
     /// Takes over the caller's holds.
     pub(crate) fn own(tiers: &Arc<Tiers>, tier: Tier, frames: Vec<u32>) -> Self {
         Self { tiers: tiers.clone(), tier, frames }
+    }
+
+    /// Takes over one more.
+    pub(crate) fn push(&mut self, first: u32) {
+        self.frames.push(first);
     }
 
     pub(crate) fn frames(&self) -> &[u32] {
@@ -80,7 +92,7 @@ impl Tiers {
     }
 
     pub(crate) fn own_grip(self: &Arc<Self>, node: NodeId, grip: Grip) -> Pin {
-        Pin { tiers: self.clone(), node, grip }
+        Pin { tiers: self.clone(), node, grip: Some(grip) }
     }
 
     /// Pins `node`, under the caller's lock.

@@ -1,15 +1,15 @@
 //! Reads an entry's bytes on the CPU, from whichever tier has them.
 
 use std::ops::Range;
-use std::sync::Arc;
 
 use memra_pinned::{Checksum, PinnedBuf};
 
-use super::{Holds, Tiers};
+use super::Tiers;
 use crate::error::Result;
-use crate::index::{Entry, NodeRef, Tier};
+use crate::format::Payload;
+use crate::index::{Entry, Tier};
 use crate::memory::Located;
-use crate::transfer::Launch;
+use crate::transfer::{Landed, Launch};
 
 /// Device entries come down this much at a time.
 const SCRATCH_BYTES: u64 = 4 << 20;
@@ -21,25 +21,6 @@ pub(crate) struct Reader {
 }
 
 impl Reader {
-    /// Like [`read`](Self::read), for an entry that is not pinned and may have gone. It holds only
-    /// the frames that it reads, so it costs nothing for the entries before.
-    pub(crate) fn read_node(
-        &mut self,
-        tiers: &Arc<Tiers>,
-        node: NodeRef,
-        sink: impl FnMut(&[u8]) -> Result<()>,
-    ) -> Result<bool> {
-        let mut index = tiers.lock_last();
-        let Some(id) = index.resolve(node) else { return Ok(false) };
-        // A lower tier's copy is not known to be bad just because this one is.
-        let entry = index.farthest_copy(id);
-        let entry = Entry { source: entry.tier, ..entry };
-        let held = index.hold_copy(id, entry.tier);
-        drop(index);
-        let _held = Holds::own(tiers, entry.tier, vec![held]);
-        self.read(tiers, &entry, sink)
-    }
-
     /// Gives `sink` a pinned entry's bytes in order, and returns whether they verified. If they did
     /// not, the entry has been dropped. It also returns false once the cache has closed.
     pub(crate) fn read(
@@ -54,18 +35,11 @@ impl Reader {
         tiers.finish_moves(&entry.after)?;
         drop(open);
         let (located, mut checksum) = (tiers.memory.locate_entry(entry), Checksum::default());
-        let mut take = |offset: u64, bytes: &[u8]| {
-            checksum += Checksum::of(bytes, offset);
-            sink(bytes)
-        };
         if entry.tier == Tier::Host {
-            for stretch in located.stretches() {
-                // SAFETY: the frames are kept and written, and nothing writes a published entry.
-                let bytes = unsafe {
-                    std::slice::from_raw_parts(stretch.address as *const u8, stretch.bytes as usize)
-                };
-                take(stretch.offset, bytes)?;
-            }
+            let shape = tiers.memory.shape(entry.checkpoint.as_deref());
+            // SAFETY: the frames are kept and written, and nothing writes a published entry.
+            checksum =
+                Payload::new(shape, &entry.packed, unsafe { located.bytes() }).plain(sink)?;
         } else {
             let total = tiers.memory.shape(entry.checkpoint.as_deref()).bytes;
             for start in (0..total).step_by(SCRATCH_BYTES as usize) {
@@ -73,7 +47,8 @@ impl Reader {
                 let bytes =
                     self.download(tiers, &located, start..total.min(start + SCRATCH_BYTES))?;
                 drop(open);
-                take(start, bytes)?;
+                checksum += Checksum::of(bytes, start);
+                sink(bytes)?;
             }
         }
         if checksum != expected {
@@ -107,8 +82,15 @@ impl Tiers {
         bytes: Range<u64>,
         to: Tier,
     ) -> Result<()> {
-        let list = |launch: &mut Launch<'_>| launch.across(0, device, host, bytes, to);
+        self.run_now(|launch| launch.across(0, device, host, bytes, to)).map(drop)
+    }
+
+    /// Runs what `list` lists on streams that wait for nothing else, and waits.
+    pub(super) fn run_now(
+        &self,
+        list: impl FnOnce(&mut Launch<'_>) -> Result<()>,
+    ) -> Result<Landed> {
         let flight = self.devices.launch(&self.mover.reading, 1, &[], std::iter::empty(), list)?;
-        Ok(flight.checksums().map(drop).inspect_err(|error| self.devices.lose(error))?)
+        Ok(flight.land().inspect_err(|error| self.devices.lose(error))?)
     }
 }

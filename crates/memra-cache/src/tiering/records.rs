@@ -43,7 +43,7 @@ impl Tiers {
                 checksum,
             );
             parent = header.name();
-            Link { name: parent, header, replaces: entry.computed }
+            Link { name: parent, header, replaces: entry.computed, chance: entry.chance }
         });
         links.collect()
     }

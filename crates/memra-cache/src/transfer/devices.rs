@@ -30,6 +30,8 @@ struct Shard {
 #[derive(Debug, Default)]
 pub(crate) struct Flight {
     transfers: Vec<InFlight>,
+    /// The device of each section that it packs.
+    packed_on: Vec<usize>,
     pub(super) streams: SmallVec<[memra_core::StreamId; 1]>,
     pub(super) completions: Vec<Completion>,
 }
@@ -44,6 +46,14 @@ impl Devices {
         };
         let shards = devices.iter().map(shard).collect::<Result<_>>()?;
         Ok(Self { shards, uploads: Mutex::default(), lost: OnceLock::new() })
+    }
+
+    pub(crate) fn can_pack(&self) -> bool {
+        self.shards.iter().all(|shard| shard.copier.can_pack())
+    }
+
+    pub(crate) fn prepare_packing(&self) -> Result<()> {
+        Ok(self.shards.iter().try_for_each(|shard| shard.copier.prepare_packing())?)
     }
 
     /// Gives up on a device that cannot be drained. It may still touch any frame, so the cache's
@@ -98,7 +108,7 @@ impl Devices {
             list(&mut launch)?;
             let transfers =
                 launch.transfers.into_iter().map(Transfer::finish).collect::<Result<_, _>>()?;
-            let flight = Flight { transfers, ..self.mark(streams)? };
+            let flight = Flight { transfers, packed_on: launch.packed_on, ..self.mark(streams)? };
             if launch.uploads {
                 self.running_uploads().extend_from_slice(&flight.completions);
             }
@@ -160,15 +170,36 @@ pub(crate) fn wait_for(streams: &[Stream], events: &[Event]) -> Result<()> {
         .try_for_each(|stream| events.iter().try_for_each(|event| stream.wait(event)))?)
 }
 
+/// What a flight found.
+pub(crate) struct Landed {
+    /// Each slot's, over all devices.
+    pub(crate) checksums: Vec<Checksum>,
+    /// The size of each section that it packed, in the order that they were listed.
+    pub(crate) packed_sizes: std::vec::IntoIter<u64>,
+}
+
 impl Flight {
-    /// Each slot's checksum, over all devices. Blocks until they are known.
-    pub(crate) fn checksums(&self) -> Result<Vec<Checksum>, memra_core::Error> {
-        let mut totals = Vec::new();
+    pub(crate) fn has_landed(&self) -> bool {
+        self.completions.iter().all(has_landed)
+    }
+
+    pub(crate) fn events(&self) -> Vec<Event> {
+        self.completions.iter().map(|completion| completion.event().clone()).collect()
+    }
+
+    /// Blocks until it has run.
+    pub(crate) fn land(&self) -> Result<Landed, memra_core::Error> {
+        let (mut totals, mut sizes) = (Vec::new(), Vec::new());
         for transfer in &self.transfers {
             let sums = transfer.checksums()?;
             totals.resize(sums.len(), Checksum::default());
             totals.iter_mut().zip(sums).for_each(|(total, &sum)| *total += sum);
+            if !self.packed_on.is_empty() {
+                sizes.push(transfer.packed_sizes()?.into_iter());
+            }
         }
-        Ok(totals)
+        let in_order: Vec<_> =
+            self.packed_on.iter().filter_map(|&shard| sizes[shard].next()).collect();
+        Ok(Landed { checksums: totals, packed_sizes: in_order.into_iter() })
     }
 }

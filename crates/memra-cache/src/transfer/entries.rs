@@ -1,7 +1,11 @@
 //! Lists a request's entries, for a restore or a store.
 
-use super::Launch;
+use std::ops::Range;
+
+use memra_pinned::Direction;
+
 use super::launch::Action;
+use super::{HostCopy, Launch};
 use crate::error::Result;
 use crate::index::Entry;
 use crate::memory::{EngineSide, Memory, PageSlot};
@@ -43,18 +47,34 @@ impl Launch<'_> {
         let listed =
             parts.map_or(Ok(0), |parts| self.device_pages(route, first_slot, entries, parts))?;
         for (slot, entry) in (first_slot..).zip(entries).skip(listed) {
-            let in_place = engine.pool.is_some() && entry.is_device_page();
-            let located = (!in_place).then(|| memory.locate_entry(entry));
-            let action = located
-                .as_ref()
-                .map_or(Action::Sum, |located| Action::Copy(*way, entry.tier, located));
-            match (parts, &entry.checkpoint) {
-                (Some(parts), None) => self.page(slot, entry.page, parts, action)?,
-                (_, checkpoint) => {
-                    let segments = memory.segments(checkpoint.as_deref(), layer);
-                    self.segments(slot, entry.page, segments, engine, action)?
+            let checkpoint = entry.checkpoint.as_deref();
+            let list = |launch: &mut Self, bytes: Range<u64>, action: Action<'_>| match (
+                parts, checkpoint,
+            ) {
+                (Some(parts), None) => {
+                    let [first, end] = [bytes.start, bytes.end]
+                        .map(|at| parts.partition_point(|part| part.offset < at));
+                    launch.page(slot, entry.page, &parts[first..end], action)
                 }
+                _ => {
+                    let segments = memory
+                        .segments(checkpoint, layer)
+                        .filter(|segment| bytes.contains(&segment.offset));
+                    launch.segments(slot, entry.page, segments, engine, action)
+                }
+            };
+            let shape = memory.shape(checkpoint);
+            if engine.pool.is_some() && entry.is_device_page() {
+                list(self, 0..shape.bytes, Action::Sum)?;
+                continue;
             }
+            let copy =
+                HostCopy { shape, packed: &entry.packed, located: &memory.locate_entry(entry) };
+            let direction =
+                if *way == Way::Store { Direction::Download } else { Direction::Upload };
+            self.with_host_copy(slot, copy, direction, |launch, bytes, located| {
+                list(launch, bytes, Action::Copy(*way, entry.tier, located))
+            })?;
         }
         Ok(())
     }

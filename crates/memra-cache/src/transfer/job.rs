@@ -6,17 +6,16 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use memra_core::StreamId;
-use memra_pinned::Checksum;
 use memra_pinned::wait::{Completion, Ticket};
 use parking_lot::Mutex;
 use smallvec::SmallVec;
 
 use super::devices::has_landed;
-use super::{Devices, Flight};
+use super::{Devices, Flight, Landed};
 use crate::error::{Error, Result};
 
-/// Is given each slot's checksum, or `None` if a device was lost.
-type Finish = Box<dyn FnOnce(Option<Vec<Checksum>>) + Send>;
+/// Is given what the flight found, or `None` if a device was lost.
+type Finish = Box<dyn FnOnce(Option<Landed>) + Send>;
 
 /// A flight, and what to do when it lands. That is done once, by whoever notices first: its
 /// ticket, or any call that [reaps](Jobs::reap).
@@ -54,8 +53,7 @@ impl Job {
         let Some(Unfinished { flight, earlier, finish }) = unfinished.take() else { return };
         earlier.iter().for_each(|job| job.settle());
         let mut events = flight.completions.iter().map(Completion::event);
-        let landed =
-            events.try_for_each(|event| event.synchronize()).and_then(|()| flight.checksums());
+        let landed = events.try_for_each(|event| event.synchronize()).and_then(|()| flight.land());
         drop(flight);
         finish(landed.inspect_err(|error| self.devices.lose(error)).ok());
         self.settled.store(true, Ordering::Release);
@@ -86,7 +84,7 @@ impl Jobs {
         devices: &Arc<Devices>,
         flight: Flight,
         mut earlier: Vec<Arc<Job>>,
-        finish: impl FnOnce(Option<Vec<Checksum>>) + Send + 'static,
+        finish: impl FnOnce(Option<Landed>) + Send + 'static,
     ) -> Arc<Job> {
         earlier.retain(|job| !job.is_settled());
         let theirs = earlier.iter().flat_map(|job| &job.completions);

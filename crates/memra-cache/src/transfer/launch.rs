@@ -20,6 +20,10 @@ pub(crate) struct Launch<'a> {
     pub(super) transfers: Vec<Transfer<'a>>,
     /// Whether any piece crosses the link to a device.
     pub(super) uploads: bool,
+    /// While a packed section is being listed, its pieces.
+    pub(super) section: Option<Vec<Piece>>,
+    /// The device of each section that has been packed.
+    pub(super) packed_on: Vec<usize>,
 }
 
 /// What to do with an entry.
@@ -74,7 +78,7 @@ impl<'a> EntryCopy<'a> {
 
 impl<'a> Launch<'a> {
     pub(super) fn new(streams: &'a [Stream], transfers: Vec<Transfer<'a>>) -> Self {
-        Self { streams, transfers, uploads: false }
+        Self { streams, transfers, uploads: false, section: None, packed_on: Vec::new() }
     }
 
     /// Moves `segments` of an entry between the engine and the cache. `page` is the entry's number
@@ -246,6 +250,10 @@ impl<'a> Launch<'a> {
 
     #[inline(always)]
     fn push(&mut self, shard: usize, direction: Direction, piece: Piece) -> Result<()> {
+        if let Some(pieces) = &mut self.section {
+            pieces.push(piece);
+            return Ok(());
+        }
         self.uploads |= direction == Direction::Upload;
         // SAFETY: see the type's comment. The host tier is one allocation, and so is a reader's scratch.
         unsafe { self.transfers[shard].push(direction, piece) }.map_err(Into::into)

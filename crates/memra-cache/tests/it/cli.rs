@@ -145,7 +145,7 @@ fn a_second_replay_hits_the_firsts_folder_and_verify_finds_damage() {
     );
     assert!(run(&format!("verify {path}")).status.success());
     std::fs::write(
-        folder.path().join("records").read_dir().unwrap().next().unwrap().unwrap().path(),
+        folder.path().join("runs").read_dir().unwrap().next().unwrap().unwrap().path(),
         "oops",
     )
     .unwrap();

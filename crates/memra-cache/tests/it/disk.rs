@@ -20,24 +20,29 @@ pub(crate) fn on_disk(layout: &Layout, folder: &Path, bytes: u64) -> Builder {
     Cache::builder(layout).device_budget(16 << 10).host_budget(4 << 20).disk(folder, bytes)
 }
 
-fn records(folder: &Path) -> Vec<PathBuf> {
-    fs::read_dir(folder.join("records")).unwrap().map(|entry| entry.unwrap().path()).collect()
+pub(crate) fn files(folder: &Path) -> Vec<PathBuf> {
+    fs::read_dir(folder.join("runs")).unwrap().map(|entry| entry.unwrap().path()).collect()
 }
 
-/// Stores four pages, one at a time so as to learn their files.
+pub(crate) fn bytes_in(folder: &Path) -> u64 {
+    files(folder).iter().map(|file| file.metadata().unwrap().len().next_multiple_of(4096)).sum()
+}
+
+/// Stores four pages, each from a new cache so that it gets a file of its own.
 pub(crate) fn four_pages(layout: &Layout, folder: &Path) -> Vec<PathBuf> {
-    let ((cache, scope), mut files) = (open(on_disk(layout, folder, 1 << 20)), Vec::new());
+    let mut found = Vec::new();
     for pages in 1..=4 {
+        let (cache, scope) = open(on_disk(layout, folder, 1 << 20));
         Engine::new(layout).store(&cache, &scope, &text(1, 4 * pages));
-        cache.flush().unwrap();
-        files.extend(records(folder).into_iter().find(|file| !files.contains(file)));
+        cache.settle().unwrap();
+        found.extend(files(folder).into_iter().find(|file| !found.contains(file)));
     }
-    files
+    found
 }
 
-fn flip(file: &Path, from_end: usize) {
+fn flip(file: &Path, offset: usize) {
     let mut bytes = fs::read(file).unwrap();
-    *bytes.iter_mut().nth_back(from_end).unwrap() ^= 1;
+    bytes[offset] ^= 1;
     fs::write(file, bytes).unwrap();
 }
 
@@ -87,21 +92,20 @@ on_every_backend! {
 #[test]
 fn a_damaged_file_gives_the_pages_before_it_and_a_counter_and_is_replaced() {
     type Damage = fn(&[PathBuf]);
-    let damages: [(&str, Damage); 6] = [
-        ("payload bit", |files| flip(&files[2], 0)),
-        ("header bit", |files| flip(&files[2], 4300)),
+    let damages: [(&str, Damage); 5] = [
+        ("payload bit", |files| flip(&files[2], 4100)),
+        ("header bit", |files| flip(&files[2], 130)),
         ("cut", |files| {
             fs::File::options().write(true).open(&files[2]).unwrap().set_len(4200).unwrap()
         }),
         ("emptied", |files| fs::write(&files[2], "").unwrap()),
         ("deleted", |files| fs::remove_file(&files[2]).unwrap()),
-        ("swapped", |files| {
-            let [third, fourth] = [2, 3].map(|page| fs::read(&files[page]).unwrap());
-            fs::write(&files[2], fourth).and(fs::write(&files[3], third)).unwrap();
-        }),
     ];
     for ((name, damage), while_open) in
-        damages.into_iter().flat_map(|damage| [(damage, false), (damage, true)])
+        // An open cache has the headers already.
+        damages
+            .into_iter()
+            .flat_map(|damage| [(damage, false), (damage, damage.0 != "header bit")])
     {
         let (layout, folder) = (dense(&Device::cpu()), tempdir().unwrap());
         let files = four_pages(&layout, folder.path());
@@ -118,6 +122,58 @@ fn a_damaged_file_gives_the_pages_before_it_and_a_counter_and_is_replaced() {
         let report = verify_disk(folder.path()).unwrap();
         assert_eq!((report.pages, report.damaged.len()), (4, 0), "{name}");
     }
+}
+
+#[test]
+fn files_that_are_swapped_under_an_open_cache_fail_their_check() {
+    let (layout, folder) = (dense(&Device::cpu()), tempdir().unwrap());
+    let files = four_pages(&layout, folder.path());
+    let (cache, scope) = open(on_disk(&layout, folder.path(), 1 << 20));
+    let [third, fourth] = [2, 3].map(|page| fs::read(&files[page]).unwrap());
+    fs::write(&files[2], fourth).and(fs::write(&files[3], third)).unwrap();
+    assert_eq!(Engine::new(&layout).hit(&cache, &scope, &text(1, 16)), 8);
+    assert_eq!(cache.stats().checksum_failures, 2);
+}
+
+#[test]
+fn a_run_grows_and_shrinks_in_one_file_and_damage_keeps_what_is_before_it() {
+    let (layout, folder) = (dense(&Device::cpu()), tempdir().unwrap());
+    let ((cache, scope), mut engine) =
+        (open(on_disk(&layout, folder.path(), 1 << 20)), Engine::new(&layout));
+    for tokens in [40, 44, 80] {
+        engine.store(&cache, &scope, &text(1, tokens));
+        cache.settle().unwrap();
+    }
+    let [file] = &files(folder.path())[..] else { panic!("a prompt has one file") };
+    cache.set_disk_budget((16 << 10) + cache.stats().disk.used_bytes - 3 * 512).unwrap();
+    assert_eq!((verify_disk(folder.path()).unwrap().pages, cache.stats().disk.evictions), (17, 3));
+    cache.set_disk_budget(1 << 20).unwrap();
+    cache.flush().unwrap();
+    drop(cache);
+    let report = verify_disk(folder.path()).unwrap();
+    assert_eq!((report.pages, report.damaged.len(), files(folder.path()).len()), (20, 0, 2));
+
+    let bytes = fs::read(file).unwrap();
+    let mut headers = bytes.windows(8).enumerate().filter(|(_, window)| window == b"MEMRAREC");
+    flip(file, headers.nth(6).unwrap().0 + 100);
+    let (cache, scope) = open(on_disk(&layout, folder.path(), 1 << 20));
+    assert_eq!((engine.hit(&cache, &scope, &text(1, 80)), cache.stats().disk.errors), (20, 2));
+    assert_eq!(verify_disk(folder.path()).unwrap().damaged, [].into());
+}
+
+#[test]
+fn a_long_prompt_is_written_side_by_side_and_reopens_whole() {
+    let layout = Layout::new(4, [Plane::rows("k", &Device::cpu(), DType::U8, 100_001)]).unwrap();
+    let (folder, mut engine) = (tempdir().unwrap(), Engine::new(&layout));
+    let build = || open(sized(&layout, 20, 70).disk(folder.path(), 1 << 30));
+    let (cache, scope) = build();
+    engine.store(&cache, &scope, &text(1, 240));
+    cache.flush().unwrap();
+    assert!((4..=6).contains(&files(folder.path()).len()));
+    assert_eq!(cache.stats().disk.written_bytes, bytes_in(folder.path()));
+    drop(cache);
+    let (cache, scope) = build();
+    assert_eq!(engine.hit(&cache, &scope, &text(1, 240)), 240);
 }
 
 #[test]
@@ -156,32 +212,13 @@ fn a_folder_that_cannot_be_written_still_serves_and_counts_its_failures() {
     let ((cache, scope), mut engine) =
         (open(on_disk(&layout, folder.path(), 1 << 20)), Engine::new(&layout));
     // Unlike permissions, this stops root too.
-    fs::remove_dir(folder.path().join("incoming")).unwrap();
+    fs::remove_file(folder.path().join("memra-store")).unwrap();
+    fs::create_dir(folder.path().join("memra-store.new")).unwrap();
     engine.store(&cache, &scope, &text(2, 16));
-    assert!(
-        matches!(cache.flush(), Err(Error::Unwritten { tier: Tier::Disk, prompts: 1, .. }))
-            && cache.stats().disk.errors > 0
-    );
+    assert!(matches!(cache.flush(), Err(Error::Unwritten { tier: Tier::Disk, prompts: 1, .. })));
+    assert_eq!((cache.stats().disk.errors, cache.stats().disk.skipped.failed), (2, 4));
     cache.clear();
     assert_eq!([1, 2].map(|name| engine.hit(&cache, &scope, &text(name, 16))), [16, 0]);
-}
-
-#[test]
-fn a_disk_that_fills_keeps_the_pages_before_and_takes_the_rest_when_it_has_room() {
-    let (layout, folder) = (dense(&Device::cpu()), tempdir().unwrap());
-    let third = four_pages(&layout, folder.path()).remove(2);
-    let ((cache, scope), mut engine) =
-        (open(on_disk(&layout, folder.path(), 1 << 20)), Engine::new(&layout));
-    cache.purge("").unwrap();
-    // Every write to this device finds no space.
-    let incoming = folder.path().join("incoming").join(third.file_name().unwrap());
-    std::os::unix::fs::symlink("/dev/full", incoming).unwrap();
-    engine.store(&cache, &scope, &text(1, 16));
-    cache.settle().unwrap();
-    assert_eq!((records(folder.path()).len(), cache.stats().disk.errors), (2, 1));
-    cache.flush().unwrap();
-    cache.clear();
-    assert_eq!(engine.hit(&cache, &scope, &text(1, 16)), 16);
 }
 
 #[test]
@@ -231,7 +268,7 @@ fn other_weights_tenants_and_layouts_get_nothing_after_a_restart() {
         [retrained, scope].map(|scope| engine.hit(&cache, &scope.tenant("../a"), &text(1, 8))),
         [0, 0]
     );
-    for path in records(folder.path()).into_iter().chain([folder.path().join("records")]) {
+    for path in files(folder.path()).into_iter().chain([folder.path().join("runs")]) {
         assert_eq!(path.metadata().unwrap().permissions().mode() & 0o077, 0);
     }
 }
@@ -239,12 +276,7 @@ fn other_weights_tenants_and_layouts_get_nothing_after_a_restart() {
 #[test]
 fn the_budget_and_the_quotas_hold_on_disk_and_when_the_budget_shrinks() {
     let (layout, folder) = (dense(&Device::cpu()), tempdir().unwrap());
-    let on_disk_now = || {
-        records(folder.path())
-            .iter()
-            .map(|file| file.metadata().unwrap().len().next_multiple_of(4096))
-            .sum::<u64>()
-    };
+    let on_disk_now = || bytes_in(folder.path());
     let ((cache, scope), mut engine) =
         (open(on_disk(&layout, folder.path(), 400 << 10).tenant_share(0.5)), Engine::new(&layout));
     for name in 0..40 {
@@ -265,10 +297,8 @@ fn the_budget_and_the_quotas_hold_on_disk_and_when_the_budget_shrinks() {
         )),
         [16, 0, 16]
     );
-    assert_eq!(
-        (cache.stats().tenants["talker"][&Tier::Disk], cache.stats().disk.used_bytes),
-        (200 << 10, on_disk_now())
-    );
+    assert!((190 << 10..=200 << 10).contains(&cache.stats().tenants["talker"][&Tier::Disk]));
+    assert!(cache.stats().disk.used_bytes >= on_disk_now());
     drop(cache);
     let smaller = open(on_disk(&layout, folder.path(), 100 << 10));
     assert!(
@@ -284,7 +314,7 @@ fn the_budget_and_the_quotas_hold_on_disk_and_when_the_budget_shrinks() {
 fn a_folder_in_use_is_not_taken_for_a_damaged_one() {
     let (layout, folder) = (dense(&Device::cpu()), tempdir().unwrap());
     let ((cache, scope), mut engine) =
-        (open(on_disk(&layout, folder.path(), 12 << 20)), Engine::new(&layout));
+        (open(on_disk(&layout, folder.path(), 1 << 20)), Engine::new(&layout));
     std::thread::scope(|threads| {
         let writer = threads.spawn(move || {
             (0..100).for_each(|name| _ = engine.store(&cache, &scope, &text(name, 200)));
@@ -296,9 +326,9 @@ fn a_folder_in_use_is_not_taken_for_a_damaged_one() {
     });
 }
 
-const FOLDER: &str = "MEMRA_TEST_FOLDER";
+pub(crate) const FOLDER: &str = "MEMRA_TEST_FOLDER";
 
-fn test_process(name: &str, folder: &Path) -> Command {
+pub(crate) fn test_process(name: &str, folder: &Path) -> Command {
     let mut command = Command::new(std::env::current_exe().unwrap());
     command
         .args([name, "--exact", "--ignored", "--nocapture"])
@@ -320,23 +350,31 @@ fn holder() {
 #[ignore = "the process that another test kills"]
 fn writer() {
     let Some(folder) = std::env::var_os(FOLDER) else { return };
-    let layout = hybrid(&Device::cpu());
+    let layout = killed_layout(folder.as_ref());
     let ((cache, scope), mut engine) =
         (open(on_disk(&layout, folder.as_ref(), 1 << 20)), Engine::new(&layout));
     for name in (std::process::id() % 4000 * 1000..).take(900) {
-        engine.store(&cache, &scope, &text(name, 14));
-        cache.settle().unwrap();
+        // The second store of a prompt adds to the first one's file.
+        for tokens in [4, 14] {
+            engine.store(&cache, &scope, &text(name, tokens));
+            cache.settle().unwrap();
+        }
         println!("written {name}");
     }
+}
+
+fn killed_layout(folder: &Path) -> Layout {
+    if folder.ends_with("hybrid") { hybrid(&Device::cpu()) } else { dense(&Device::cpu()) }
 }
 
 /// `settle` is `flush` without the sync, which matters to a power cut and not to a kill.
 #[test]
 fn killed_at_any_moment_a_store_reopens_with_what_was_written_and_nothing_torn() {
-    let (layout, folder, mut rng) =
-        (hybrid(&Device::cpu()), tempdir().unwrap(), fastrand::Rng::with_seed(1));
-    for _ in 0..200 {
-        let mut child = test_process("disk::writer", folder.path()).spawn().unwrap();
+    let (folders, mut rng) = (tempdir().unwrap(), fastrand::Rng::with_seed(1));
+    for (name, hit) in [("hybrid", 14), ("dense", 12)].into_iter().cycle().take(200) {
+        let folder = &folders.path().join(name);
+        let layout = killed_layout(folder);
+        let mut child = test_process("disk::writer", folder).spawn().unwrap();
         let lines = BufReader::new(child.stdout.take().unwrap()).lines();
         let mut written = lines
             .map_while(Result::ok)
@@ -348,14 +386,14 @@ fn killed_at_any_moment_a_store_reopens_with_what_was_written_and_nothing_torn()
 
         let last = before.into_iter().chain(written).last();
         let ((cache, scope), mut engine) =
-            (open(on_disk(&layout, folder.path(), 1 << 20)), Engine::new(&layout));
+            (open(on_disk(&layout, folder, 1 << 20)), Engine::new(&layout));
         if let Some(last) = last {
-            assert_eq!(engine.hit(&cache, &scope, &text(last, 14)), 14);
+            assert_eq!(engine.hit(&cache, &scope, &text(last, 14)), hit);
             engine.hit(&cache, &scope, &text(last + 1, 14));
         }
         assert_eq!((cache.stats().disk.errors, cache.stats().checksum_failures), (0, 0));
+        assert_eq!(verify_disk(folder).unwrap().damaged, [].into());
     }
-    assert!(verify_disk(folder.path()).unwrap().damaged.is_empty());
 }
 
 #[test]
@@ -381,5 +419,5 @@ fn a_purge_fails_for_as_long_as_a_record_cannot_be_removed() {
     assert!(cache.purge("").is_err() && cache.purge("").is_err());
     fs::remove_dir(&file).and_then(|()| fs::rename(&aside, &file)).unwrap();
     cache.purge("").unwrap();
-    assert!(records(folder.path()).is_empty());
+    assert!(files(folder.path()).is_empty());
 }

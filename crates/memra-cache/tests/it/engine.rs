@@ -81,6 +81,8 @@ pub(crate) struct Engine {
     pub(crate) sizes: Vec<Option<usize>>,
     /// Stands for the weights, the tenant and all else that state depends on.
     pub(crate) salt: u64,
+    /// Whether bf16 planes have few exponents, as a model's do. Otherwise they are noise.
+    pub(crate) is_lifelike: bool,
 }
 
 /// Plane names say how they depend on tokens: `name/pool/window/lookahead`.
@@ -116,6 +118,7 @@ impl Engine {
                 .map(|plane| plane.row_bytes().is_none().then_some(state_bytes))
                 .collect(),
             salt: 0,
+            is_lifelike: false,
         }
     }
 
@@ -126,6 +129,14 @@ impl Engine {
         tokens: &[u32],
         position: usize,
     ) -> (Vec<u8>, usize) {
+        let (mut bytes, first_needed) = self.noise(number, tokens, position);
+        if self.is_lifelike && self.layout.planes()[number].dtype() == DType::BF16 {
+            bytes.iter_mut().skip(1).step_by(2).for_each(|high| *high = *high & 0x81 | 0x3e);
+        }
+        (bytes, first_needed)
+    }
+
+    fn noise(&self, number: usize, tokens: &[u32], position: usize) -> (Vec<u8>, usize) {
         let plane = &self.layout.planes()[number];
         let (pool, window, lookahead) = rules(plane);
         let Some(row_bytes) = plane.row_bytes() else {

@@ -1,4 +1,4 @@
-//! A second writer of format 1, made from `docs/storage-format.md` alone. The cache's bytes must be its.
+//! A second writer of the formats, made from `docs/storage-format.md` alone. The cache's bytes must be its.
 
 use std::collections::BTreeMap;
 use std::fs;
@@ -7,6 +7,7 @@ use memra_cache::{Cache, Layout, Metadata, Model, Plane};
 use memra_core::{DType, Device};
 use sha2::{Digest, Sha256};
 
+use crate::disk::files;
 use crate::engine::{Engine, text};
 use crate::remote::Map;
 
@@ -47,8 +48,12 @@ fn checksum(payload: &[u8]) -> u64 {
 }
 
 fn header(fields: &[u8], multiple: usize) -> Vec<u8> {
+    header_in(1, fields, multiple)
+}
+
+pub(crate) fn header_in(format: u32, fields: &[u8], multiple: usize) -> Vec<u8> {
     let size = (20 + fields.len() + 32).next_multiple_of(multiple);
-    let start = [b"MEMRAREC", &u32s(&[1, size as u32])[..]].concat();
+    let start = [b"MEMRAREC", &u32s(&[format, size as u32])[..]].concat();
     let mut header = [&start, &sha(&[&start])[..4], fields].concat();
     header.resize(size - 32, 0);
     [&header[..], &sha(&[&header])].concat()
@@ -147,15 +152,20 @@ fn a_folder_a_remote_store_and_a_handoff_hold_the_documented_bytes() {
     cache.flush().unwrap();
     let records = records(&engine, &digest, &tokens);
 
-    let lines = format!("memra store\nformat 1\nlayout {}\n", hex(&digest));
+    let lines = format!("memra store\nformat 2\nlayout {}\n", hex(&digest));
     assert_eq!(
         fs::read_to_string(folder.path().join("memra-store")).unwrap(),
         format!("{lines}check {}\n", hex(&sha(&[lines.as_bytes()])))
     );
-    for Record { name, fields, payload } in &records {
-        let file = fs::read(folder.path().join("records").join(hex(name))).unwrap();
-        assert!(file == [&header(fields, 4096)[..], payload].concat());
+    let mut batch = header_in(2, &[&[3], &u32s(&[3, 4096])[..]].concat(), 1);
+    batch.extend(records.iter().flat_map(|record| header(&record.fields, 1)));
+    batch.resize(4096, 0);
+    for Record { payload, .. } in &records {
+        batch.extend(payload);
+        batch.resize(batch.len().next_multiple_of(512), 0);
     }
+    batch.resize(batch.len().next_multiple_of(4096), 0);
+    assert!(files(folder.path()).iter().map(|file| fs::read(file).unwrap()).eq([batch]));
 
     let mut stream = Vec::new();
     cache.export(&mut stream, u64::MAX).finish().unwrap();

@@ -8,6 +8,7 @@ use memra_core::testing::on_every_pair;
 use sha2::{Digest, Sha256};
 
 use crate::disk::on_disk;
+use crate::durability::copy_of_fixture;
 use crate::engine::{Engine, and_next, assert_idle, dense, hybrid, open, sized, text};
 use crate::shards::{engine_of_everything, everything};
 
@@ -104,7 +105,7 @@ fn a_flipped_bit_anywhere_costs_at_most_its_own_prompt() {
 }
 
 /// Rewrites the checks of the header at the start of `record`.
-fn reseal(record: &mut [u8]) {
+pub(crate) fn reseal(record: &mut [u8]) {
     let check = Sha256::digest(&record[..16]);
     record[16..20].copy_from_slice(&check[..4]);
     let size = u32::from_le_bytes(record[12..16].try_into().unwrap()) as usize;
@@ -159,9 +160,9 @@ fn records_for_something_else_are_skipped_with_the_reason_and_leak_nothing() {
     let (cache, _) = open(sized(&layout, 0, 64));
     cache.import(&stream[..]).finish().unwrap();
     assert_eq!(cache.import(&stream[..]).finish().unwrap().skipped, [(Skip::Present, 6)].into());
-    stream[8] = 2;
+    stream[8] = 3;
     reseal(&mut stream);
-    assert!(cache.import(&stream[..]).finish().unwrap_err().to_string().contains("format 2"));
+    assert!(cache.import(&stream[..]).finish().unwrap_err().to_string().contains("format 3"));
 
     let nameless = cache.load_model(Model::new("model")).unwrap();
     Engine::new(&layout).store(&cache, &nameless, &text(1, 9));
@@ -183,16 +184,7 @@ fn the_fixtures_of_format_1_open() {
             )
             .unwrap()
     };
-    let copy = tempfile::tempdir().unwrap();
-    assert!(
-        std::process::Command::new("cp")
-            .arg("-r")
-            .arg(fixtures.join("store/."))
-            .arg(copy.path())
-            .status()
-            .unwrap()
-            .success()
-    );
+    let copy = copy_of_fixture("format-1");
     let (from_disk, from_stream) = (
         open(on_disk(&layout, copy.path(), 1 << 20)),
         open(Cache::builder(&layout).host_budget(1 << 20)),

@@ -56,11 +56,11 @@ impl RemoteStore for Paused {
     }
 
     fn put(&self, values: &[(&str, &[u8])], deadline: Instant) -> Result<(), RemoteError> {
+        let _ = (self.1.send(()), self.2.lock().unwrap().recv());
         self.0.put(values, deadline)
     }
 
     fn touch(&self, keys: &[&str], deadline: Instant) -> Result<Vec<bool>, RemoteError> {
-        let _ = (self.1.send(()), self.2.lock().unwrap().recv());
         self.0.touch(keys, deadline)
     }
 }

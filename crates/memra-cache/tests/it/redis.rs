@@ -4,8 +4,8 @@ use std::net::{TcpListener, TcpStream};
 use std::process::{Child, Command, Stdio};
 use std::time::{Duration, Instant};
 
-use memra_cache::{RedisStore, RemoteStore};
-use memra_core::Device;
+use memra_cache::{Layout, LoadStatus, Plane, RedisStore, RemoteStore};
+use memra_core::{DType, Device};
 
 use crate::engine::{Engine, and_next, assert_idle, dense, text};
 use crate::remote::{from_remote, is_shared, machine, wide};
@@ -101,6 +101,14 @@ fn a_connection_that_the_server_closed_while_idle_costs_nothing() {
 }
 
 #[test]
+fn a_server_that_never_answers_the_tls_handshake_is_given_up_on() {
+    let silent = TcpListener::bind("127.0.0.1:0").unwrap();
+    let store = RedisStore::new(&format!("rediss://{}", silent.local_addr().unwrap())).unwrap();
+    let error = store.touch(&["key"], Instant::now() + Duration::from_secs(1)).unwrap_err();
+    assert!(error.to_string().contains("in time"), "{error}");
+}
+
+#[test]
 #[ignore = "needs redis-server"]
 fn a_silent_server_leaves_time_for_the_next() {
     let (silent, server) = (TcpListener::bind("127.0.0.1:0").unwrap(), Server::start(&[]));
@@ -149,7 +157,7 @@ fn cluster<const N: usize>(flags: &[&str]) -> [Server; N] {
 #[ignore = "needs redis-server"]
 fn a_cluster_is_followed_through_a_failover() {
     let flags = "--cluster-preferred-endpoint-type unknown-endpoint --repl-diskless-sync-delay 0 \
-        --user memra on >secret ~memra:* +getex +set +pexpire +ping +asking +cluster|slots";
+        --user memra on >secret ~memra:* +getex +set +pexpire +ping +asking +cluster|slots +info +config|get";
     let [first, second, third, replica] = cluster(&flags.split(' ').collect::<Vec<_>>());
     let first_id = first.say(&["cluster", "myid"]);
     eventually(|| replica.say(&["cluster", "replicate", first_id.trim()]).trim() == "OK");
@@ -279,10 +287,188 @@ fn a_server_killed_mid_restore_or_full_is_a_miss_and_the_tier_comes_back() {
         server = Server::start_on(port, &[]);
     }
     server.say(&["config", "set", "maxmemory", "4mb"]);
-    std::thread::sleep(Duration::from_millis(600));
     let errors = cache.stats().remote.errors;
     engine.store(&cache, &scope, &tokens);
     assert!(cache.flush().is_err() && cache.stats().remote.errors > errors && errors > 0);
     assert!(from_remote(&mut engine, (&cache, &scope), &tokens) < 240);
     assert_idle(&cache);
+}
+
+fn commands(server: &Server) -> u64 {
+    let info = server.say(&["info", "stats"]);
+    info.lines()
+        .find_map(|line| line.strip_prefix("total_commands_processed:"))
+        .unwrap()
+        .parse()
+        .unwrap()
+}
+
+#[test]
+#[ignore = "needs redis-server"]
+fn a_full_server_gives_up_the_ends_of_prompts() {
+    let server = Server::start(&[
+        "--maxmemory-policy",
+        "volatile-ttl",
+        "--maxmemory-samples",
+        "32",
+        "--maxmemory",
+        "12mb",
+    ]);
+    let layout = Layout::new(4, [Plane::rows("k", &Device::cpu(), DType::U8, 4000)]).unwrap();
+    let ((cache, scope), mut engine) = (machine(&layout, server.store()), Engine::new(&layout));
+    for name in 0..26 {
+        (1..=4).for_each(|part| {
+            _ = (engine.store(&cache, &scope, &text(name, 64 * part)), cache.settle())
+        });
+    }
+    let held = server.say(&["keys", "*:0"]).lines().count();
+    server.say(&["config", "set", "maxmemory", "0"]);
+    let hit: usize =
+        (0..26).map(|name| from_remote(&mut engine, (&cache, &scope), &text(name, 256)) / 4).sum();
+    assert!(held < 26 * 32 && hit * 100 >= held * 85, "{hit} of {held}");
+}
+
+#[test]
+#[ignore = "needs redis-server"]
+fn a_server_that_would_lose_the_middles_of_prompts_is_reported() {
+    let server = Server::start(&[]);
+    let advice = |name, value| {
+        server.say(&["config", "set", name, value]);
+        server.store().advice(Duration::from_secs(20)).unwrap().unwrap_or_default()
+    };
+    assert!(advice("maxmemory", "0").contains("no `maxmemory`"));
+    assert!(advice("maxmemory", "1gb").contains("`noeviction`"));
+    assert!(advice("maxmemory-policy", "allkeys-lfu").contains("`allkeys-lfu`"));
+    assert!(advice("maxmemory-policy", "volatile-ttl").contains("only 5 keys"));
+    assert_eq!(advice("maxmemory-samples", "32"), "");
+}
+
+#[test]
+#[ignore = "needs redis-server"]
+fn a_long_context_that_grows_costs_commands_for_its_new_pages_alone() {
+    let server = Server::start(&[]);
+    let layout = Layout::new(1, [Plane::rows("k", &Device::cpu(), DType::U8, 16)]).unwrap();
+    let ((cache, scope), mut engine) = (machine(&layout, server.store()), Engine::new(&layout));
+    engine.store(&cache, &scope, &text(1, 200));
+    cache.settle().unwrap();
+    let before = commands(&server);
+    (201..=250)
+        .for_each(|tokens| _ = (engine.store(&cache, &scope, &text(1, tokens)), cache.settle()));
+    assert!(commands(&server) - before <= 50 * 6);
+    assert_eq!(from_remote(&mut engine, (&cache, &scope), &text(1, 250)), 250);
+}
+
+#[test]
+#[ignore = "needs redis-server"]
+fn the_documented_rights_reach_a_database_and_read_while_writes_are_refused() {
+    let rights = "--user memra on >secret ~memra:* +getex +set +pexpire +ping +get +exists +select +info +config|get";
+    let (server, layout) =
+        (Server::start(&rights.split(' ').collect::<Vec<_>>()), dense(&Device::cpu()));
+    let store =
+        RedisStore::new(&format!("{}/3", server.url().replace("//", "//memra:secret@"))).unwrap();
+    let ((cache, scope), mut engine) = (machine(&layout, store), Engine::new(&layout));
+    engine.store(&cache, &scope, &text(1, 12));
+    cache.flush().unwrap();
+    server.say(&["config", "set", "min-replicas-to-write", "1"]);
+    assert_eq!(
+        [1, 2].map(|name| from_remote(&mut engine, (&cache, &scope), &text(name, 12))),
+        [12, 0]
+    );
+    assert_eq!(from_remote(&mut engine, (&cache, &scope.tenant("new")), &text(1, 12)), 0);
+    assert_eq!((cache.stats().remote.errors, server.say(&["acl", "log"]).trim()), (0, ""));
+    engine.store(&cache, &scope, &text(2, 12));
+    assert!(cache.flush().is_err() && cache.stats().remote.skipped.failed == 3);
+}
+
+#[test]
+#[ignore = "needs redis-server"]
+fn the_rights_of_the_first_release_are_still_enough() {
+    let server = Server::start(
+        &"--user memra on >secret ~memra:* +getex +set +pexpire +ping"
+            .split(' ')
+            .collect::<Vec<_>>(),
+    );
+    is_shared(|| RedisStore::new(&server.url().replace("//", "//memra:secret@")).unwrap());
+}
+
+#[test]
+#[ignore = "needs redis-server"]
+fn a_paused_server_is_a_quick_miss_and_serves_as_soon_as_it_resumes() {
+    let (server, layout) = (Server::start(&[]), dense(&Device::cpu()));
+    let ((cache, scope), mut engine) = (machine(&layout, server.store()), Engine::new(&layout));
+    engine.store(&cache, &scope, &text(1, 12));
+    cache.flush().unwrap();
+    cache.clear();
+    let signal = |name: &str| {
+        Command::new("kill").args([name, &server.process.id().to_string()]).status().unwrap()
+    };
+    let prefetch = |timeout| cache.prefetch(&scope, &text(1, 13), timeout).unwrap();
+    signal("-STOP");
+    prefetch(Duration::from_millis(100)).wait();
+    eventually(|| prefetch(Duration::from_secs(3600)).status() == LoadStatus::GaveUp);
+    engine.store(&cache, &scope, &text(2, 12));
+    cache.settle().unwrap();
+    signal("-CONT");
+    cache.flush().unwrap();
+    assert_eq!(
+        [1, 2].map(|name| from_remote(&mut engine, (&cache, &scope), &text(name, 12))),
+        [12, 12]
+    );
+}
+
+#[test]
+#[ignore = "needs redis-server and openssl"]
+fn a_cluster_that_asks_for_a_certificate_and_has_one_for_a_host_name_works() {
+    let folder = tempfile::tempdir().unwrap();
+    let [key, certificate] =
+        ["key", "certificate"].map(|name| folder.path().join(name).to_str().unwrap().to_owned());
+    let request = "req -x509 -newkey rsa:2048 -nodes -subj /CN=test -addext subjectAltName=DNS:localhost -addext basicConstraints=CA:FALSE";
+    let made = Command::new("openssl")
+        .args(request.split(' '))
+        .args(["-keyout", &key, "-out", &certificate])
+        .output();
+    assert!(made.unwrap().status.success());
+    let nodes: [_; 3] = cluster(&[
+        "--tls-key-file",
+        &key,
+        "--tls-cert-file",
+        &certificate,
+        "--tls-ca-cert-file",
+        &certificate,
+    ]);
+    let ports = nodes.each_ref().map(|node| {
+        let port = free_port();
+        assert_eq!(
+            node.say(&[
+                "config",
+                "set",
+                "tls-port",
+                &port,
+                "tls-cluster",
+                "yes",
+                "cluster-announce-tls-port",
+                &port
+            ])
+            .trim(),
+            "OK"
+        );
+        port
+    });
+    let [key, certificate] = [key, certificate].map(|path| std::fs::read(path).unwrap());
+    let anonymous = || {
+        RedisStore::new(&format!("rediss://localhost:{}", ports[0]))
+            .unwrap()
+            .with_root_certificate(&*certificate)
+    };
+    let store = || anonymous().with_client_certificate(&*certificate, &*key);
+    assert!(anonymous().touch(&["key"], soon()).is_err());
+    // The nodes learn each other's new ports by gossip.
+    eventually(|| store().touch(&["a", "b", "c"], Instant::now() + Duration::from_secs(1)).is_ok());
+    is_shared(store);
+
+    nodes.iter().for_each(|node| {
+        _ = node.say(&["config", "set", "cluster-announce-hostname", "localhost"])
+    });
+    eventually(|| nodes[0].say(&["cluster", "slots"]).matches("localhost").count() == 3);
+    is_shared(store);
 }

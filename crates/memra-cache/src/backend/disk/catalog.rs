@@ -7,88 +7,134 @@ use std::time::{Duration, Instant};
 use hashbrown::HashTable;
 
 use super::DiskPlan;
-use super::folder::BLOCK;
-use crate::backend::{Chain, Match, Query, Records};
+use super::files::{SECTOR, padded};
+use super::runs::{Change, Place, RunId, Runs, Slot};
+use crate::backend::{Chain, Match, Query, Record, Records};
 use crate::format::{Header, Name};
 use crate::index::{
     Body, ByTier, Cost, Index, IndexPlan, NodeId, NodeMap, Occasion, Refusal, Tier, TierPlan,
 };
-use crate::model::Checkpoint;
+use crate::model::{Checkpoint, Packed, Role};
 
-/// Set aside for the folder itself, and for each file's entry in it.
+/// Set aside for the folders themselves and the manifest.
 const FOLDER_BYTES: u64 = 16 << 10;
-const ENTRY_BYTES: u64 = 160;
 /// The limits on prompts that are kept open for more pages.
 const MOST_OPEN: usize = 1024;
 const LONGEST_OPEN: Duration = Duration::from_secs(1);
+/// How long after finding the file system full the tier tries to grow again.
+const CEILING_LASTS: Duration = Duration::from_secs(60);
+const STORED: Occasion = Occasion::Store { reply_tokens: 0 };
 
 pub(super) struct Catalog {
     pub(super) index: Index,
-    names: NodeMap<Name>,
+    pub(super) runs: Runs,
+    records: NodeMap<(Record, Place)>,
     by_name: HashTable<NodeId>,
-    /// Files that the index no longer has, children before their parents.
-    pub(super) doomed: Vec<Name>,
+    budget: u64,
+    /// The sectors that the file system had room for when it was found full, and when that was.
+    ceiling: Option<(u64, Instant)>,
     /// The last record of each prompt that has just grown, and since when it has been open.
     ///
     /// Pinning a prompt and telling the policy of it take time for every page that it has. So it
     /// stays pinned for a moment, and the pages that follow cost only themselves.
     open: VecDeque<(NodeId, Instant)>,
+    /// The last record of each prompt that the flush under way has written, the hottest first. They
+    /// are pinned, so that colder ones cannot displace them.
+    flushed: Vec<NodeId>,
 }
 
 impl Catalog {
-    pub(super) fn new(budget: u64, plan: &DiskPlan) -> Self {
-        let layout = &plan.layout;
-        let key_len = layout.page_tokens() + layout.lookahead();
-        let page_cost = cost((key_len * 4 + 512).next_multiple_of(BLOCK), layout.page_bytes());
-        let page_blocks = page_cost.frames[Tier::Host];
-        let blocks = budget.saturating_sub(FOLDER_BYTES) as f64
-            / (page_cost.bytes + ENTRY_BYTES) as f64
-            * f64::from(page_blocks);
-        let frames = (blocks as u32).min(u32::MAX - 1);
-        let tier = TierPlan {
-            frames,
-            budget,
-            policy: plan.eviction.policy((frames / page_blocks) as usize),
+    pub(super) fn new(budget: u64, DiskPlan { layout, eviction, .. }: &DiskPlan) -> Self {
+        let page_cost = cost(padded(layout.page_bytes()));
+        let plan = IndexPlan {
+            key_len: layout.page_tokens() + layout.lookahead(),
+            page_cost,
+            pages_need_checkpoint: layout.needs_checkpoint(),
+            default_share: 1.0,
         };
-        let (pages_need_checkpoint, default_share) = (layout.needs_checkpoint(), plan.tenant_share);
-        let plan = IndexPlan { key_len, page_cost, pages_need_checkpoint, default_share };
-        Self {
-            index: Index::single_tier(plan, tier).with_discards(),
-            names: NodeMap::default(),
+        let policy = eviction.policy((budget / page_cost.bytes) as usize);
+        let mut catalog = Self {
+            index: Index::single_tier(plan, TierPlan { frames: 0, budget, policy }).with_discards(),
+            runs: Runs::new(),
+            records: NodeMap::default(),
             by_name: HashTable::new(),
-            doomed: Vec::new(),
+            budget,
+            ceiling: None,
             open: VecDeque::new(),
-        }
+            flushed: Vec::new(),
+        };
+        catalog.set_budget(budget);
+        catalog
+    }
+
+    pub(super) fn set_budget(&mut self, budget: u64) {
+        self.budget = budget;
+        let sectors = budget.saturating_sub(FOLDER_BYTES) / SECTOR;
+        self.index.resize(self.ceiling.map_or(sectors, |(most, _)| sectors.min(most)), budget);
+    }
+
+    pub(super) fn free_bytes(&self) -> u64 {
+        self.index.free_frames(Tier::Host) * SECTOR
+    }
+
+    /// Holds the tier to a little less than it has now, because the file system is full.
+    pub(super) fn lower_ceiling(&mut self) {
+        let used = self.index.used(Tier::Host).min(self.index.capacity(Tier::Host));
+        self.ceiling = Some((used - used / 32, Instant::now()));
+        self.set_budget(self.budget);
+    }
+
+    pub(super) fn lift_ceiling(&mut self) {
+        self.ceiling = None;
+        self.set_budget(self.budget);
+    }
+
+    pub(super) fn has_ceiling(&self) -> bool {
+        self.ceiling.is_some()
     }
 
     /// The hit for a prompt, whose `records` are given back with it. It counts as a use.
     pub(super) fn find(&mut self, query: &Query<'_>, records: Arc<dyn Records>) -> Option<Match> {
-        let Self { index, names, .. } = self;
-        index.set_time(query.now);
-        let mut found = index.find(&query.prompt);
+        self.index.set_time(query.now);
+        let mut found = self.index.find(&query.prompt);
         let (last, hit) = (found.last?, found.best(&query.prompt));
         let checkpoint = hit.checkpoint.map(|chosen| found.checkpoints.swap_remove(chosen));
-        index.touch(Occasion::Lookup, last, checkpoint.as_ref().map(|(node, _)| node.id()));
+        let checkpoint_id = checkpoint.as_ref().map(|(node, _)| node.id());
+        self.index.touch(Occasion::Lookup, last, checkpoint_id);
+        self.note_use(checkpoint_id.unwrap_or(last));
+        let pages = || self.index.path(self.index.page_at(last, hit.pages)).into_iter();
         (hit.tokens > query.resident_tokens).then(|| Match {
             tokens: hit.tokens,
-            pages: index
-                .path(index.page_at(last, hit.pages))
-                .into_iter()
-                .map(|id| names[id])
-                .collect(),
-            checkpoint: checkpoint.map(|(node, checkpoint)| (names[node.id()], checkpoint)),
+            pages: pages().map(|id| self.record(id)).collect(),
+            checkpoint: checkpoint.map(|(node, checkpoint)| (self.record(node.id()), checkpoint)),
             records,
         })
     }
 
+    pub(super) fn record(&self, id: NodeId) -> Record {
+        self.records[id].0.clone()
+    }
+
     pub(super) fn resolve(&mut self, name: &Name) -> Option<NodeId> {
         self.note_discards();
-        self.by_name.find(hash(name), |&id| self.names[id] == *name).copied()
+        self.by_name.find(hash(name), |&id| self.records[id].0.name == *name).copied()
+    }
+
+    /// `None` for a root, and for a record that has been discarded.
+    pub(super) fn place(&self, id: NodeId) -> Option<Place> {
+        (self.index.is_live(id) && self.index.role(id) != Role::Root).then(|| self.records[id].1)
+    }
+
+    pub(super) fn note_use(&mut self, id: NodeId) {
+        self.place(id).into_iter().for_each(|place| self.runs.note_use(place));
     }
 
     /// Pins the record that `chain` follows, or its root. Also returns since when it has been open.
     pub(super) fn open(&mut self, chain: &Chain) -> Option<(NodeId, Instant)> {
         self.index.set_time(chain.now);
+        if self.ceiling.is_some_and(|(_, since)| since.elapsed() > CEILING_LASTS) {
+            self.lift_ceiling();
+        }
         let parent = if chain.parent == chain.owner.name {
             self.index.pin_root(&chain.owner).ok()?
         } else {
@@ -102,9 +148,19 @@ impl Catalog {
         Some((parent, since))
     }
 
-    /// Takes over the pin on the last record of a prompt that has been open `since` then.
-    pub(super) fn keep_open(&mut self, last: NodeId, since: Instant) {
-        self.open.insert(self.open.partition_point(|&(_, other)| other <= since), (last, since));
+    /// Ends a write of `chain`, and takes over the pin on its `last` record. What was not written
+    /// gives its room back.
+    pub(super) fn finish(&mut self, chain: &Chain, last: NodeId, since: Instant) {
+        let written = self.index.ancestors(last).find(|&id| self.index.is_ready(id));
+        written.into_iter().for_each(|id| self.index.pin(id));
+        self.index.unpin(last);
+        match written {
+            Some(id) if chain.flushing => self.flushed.push(id),
+            Some(id) => self
+                .open
+                .insert(self.open.partition_point(|&(_, other)| other <= since), (id, since)),
+            None => {}
+        }
     }
 
     /// Closes a prompt that has been open for too long. Returns whether there was one.
@@ -114,47 +170,87 @@ impl Catalog {
     }
 
     pub(super) fn close_oldest(&mut self) -> bool {
-        let Some((last, _)) = self.open.pop_front() else { return false };
-        self.index.touch_end(Occasion::Store { reply_tokens: 0 }, last);
-        self.index.unpin(last);
-        true
+        self.open.pop_front().map(|(last, _)| self.close(last)).is_some()
     }
 
-    /// Makes room for a record after `parent`, whose pin passes to it.
-    pub(super) fn add(
+    /// Lets go of the coldest prompt of a flush, so that the hottest ends as the last used.
+    pub(super) fn release_coldest(&mut self) -> bool {
+        self.flushed.pop().map(|last| self.close(last)).is_some()
+    }
+
+    fn close(&mut self, last: NodeId) {
+        self.note_use(last);
+        self.index.touch_end(STORED, last);
+        self.index.unpin(last);
+    }
+
+    /// Makes `room` bytes for a record after `parent`, whose pin passes to it. It must be
+    /// [listed](Self::list) before the catalog is unlocked.
+    pub(super) fn admit(
         &mut self,
         parent: NodeId,
         header: &Header,
-        header_bytes: usize,
         checkpoint: Option<Arc<Checkpoint>>,
-        name: Name,
+        room: u64,
     ) -> Result<NodeId, Refusal> {
-        let body = Body { checkpoint, cost: cost(header_bytes, header.payload_bytes) };
-        let id = loop {
+        let its = cost(room);
+        let usual = if checkpoint.is_some() { its } else { self.index.page_cost() };
+        let body = Body::new(checkpoint, usual).arriving(its.frames[Tier::Host], Packed::default());
+        let admitted = loop {
             match self.index.admit_to_host(parent, &header.key(), &body) {
                 Err(Refusal::Full | Refusal::Quota) if self.close_oldest() => {}
-                admitted => break admitted?,
+                admitted => break admitted,
             }
         };
         // The new entry may have the id of one that was evicted for it.
         self.note_discards();
-        self.names.grow_to(id)[0] = name;
-        self.by_name.insert_unique(hash(&name), id, |&id| hash(&self.names[id]));
-        Ok(id)
+        admitted
     }
 
-    pub(super) fn take_doomed(&mut self) -> Vec<Name> {
+    pub(super) fn list(&mut self, record: Record, place: Place, slot: Slot) {
+        let name = record.name;
+        self.records.grow_to(slot.node)[0] = (record, place);
+        self.by_name.insert_unique(hash(&name), slot.node, |&id| hash(&self.records[id].0.name));
+        self.runs.fill(place, slot);
+    }
+
+    /// Discards the records of a run that lie beyond the `len` bytes that its file turns out to have.
+    /// Returns whether there were any.
+    pub(super) fn cut(&mut self, run: RunId, len: u64) -> bool {
         self.note_discards();
-        std::mem::take(&mut self.doomed)
+        let mut slots = self.runs.get(run).into_iter().flat_map(|run| run.slots());
+        let lost = slots.find(|slot| slot.offset + slot.bytes > len).map(|slot| slot.node);
+        drop(slots);
+        lost.into_iter().for_each(|id| {
+            self.count_error();
+            self.index.discard(id);
+        });
+        lost.is_some()
     }
 
-    fn note_discards(&mut self) {
+    /// Forgets every record, and leaves the files alone.
+    pub(super) fn lose_everything(&mut self) {
+        self.index.purge(None);
+        self.take_changes();
+        self.count_error();
+    }
+
+    pub(super) fn count_error(&mut self) {
+        self.index.count(|counters| counters.tiers[Tier::Host].errors += 1);
+    }
+
+    pub(super) fn take_changes(&mut self) -> Vec<Change> {
+        self.note_discards();
+        self.runs.take_changes()
+    }
+
+    pub(super) fn note_discards(&mut self) {
         for id in self.index.take_discarded() {
-            if let Ok(entry) = self.by_name.find_entry(hash(&self.names[id]), |&other| other == id)
-            {
+            let (Record { name, .. }, place) = self.records[id];
+            if let Ok(entry) = self.by_name.find_entry(hash(&name), |&other| other == id) {
                 entry.remove();
             }
-            self.doomed.push(self.names[id]);
+            self.runs.empty(place);
         }
     }
 }
@@ -164,10 +260,6 @@ fn hash(name: &Name) -> u64 {
     u64::from_le_bytes(name.as_chunks().0[0])
 }
 
-fn cost(header_bytes: usize, payload_bytes: u64) -> Cost {
-    let blocks = (header_bytes as u64 + payload_bytes).div_ceil(BLOCK as u64);
-    Cost {
-        frames: ByTier([u32::MAX, blocks.try_into().unwrap_or(u32::MAX)]),
-        bytes: blocks * BLOCK as u64,
-    }
+fn cost(room: u64) -> Cost {
+    Cost { frames: ByTier([u32::MAX, (room / SECTOR).try_into().unwrap_or(u32::MAX)]), bytes: room }
 }

@@ -1,67 +1,157 @@
-//! Moving whole blocks past the page cache where the memory, the offset and the file system allow
-//! it, and the rest through it.
+//! Moving many pieces of memory to or from a stretch of a file in one call, past the page cache.
+//!
+//! What is aligned as the drive needs goes straight. The rest, and the gaps between pieces, go
+//! through a buffer that is.
 
 use std::fs::File;
-use std::io::{self, IoSlice};
-use std::os::unix::fs::FileExt;
+use std::io::{self, IoSlice, IoSliceMut};
+use std::ops::Range;
 
-use rustix::fs::{OFlags, fcntl_setfl};
+use rustix::fs::{AtFlags, OFlags, StatxFlags, fcntl_setfl, statx};
+use rustix::io::{Errno, preadv, pwritev, retry_on_intr};
 
-use super::folder::BLOCK;
+use super::files::BLOCK;
 
-/// Smaller transfers go through the page cache, which spares them a wait for the disk.
-const LEAST_DIRECT: usize = 64 << 10;
+/// Smaller transfers go through the page cache, which spares them a wait for the drive.
+const LEAST_DIRECT: u64 = 64 << 10;
+/// The most that Linux takes in one call.
+const MOST_VECTORS: usize = 1024;
 
-/// Fills `memory` from `file`, starting at `offset`.
-pub(super) fn read_at(file: &File, mut offset: u64, memory: &mut [&mut [u8]]) -> io::Result<()> {
-    for bytes in memory {
-        let (blocks, _) = bytes.split_at_mut(direct_len(offset, bytes));
-        let len = blocks.len();
-        let done = if len > 0 && directly(file, || file.read_exact_at(blocks, offset).is_ok())? {
-            len
-        } else {
-            0
+/// Fills each piece from its offset in `file`. The pieces are in order, and do not overlap.
+pub(super) fn read(file: &File, pieces: &mut [(u64, &mut [u8])]) -> io::Result<()> {
+    let (Some(&(first, _)), Some((last, bytes))) = (pieces.first(), pieces.last()) else {
+        return Ok(());
+    };
+    let end = last + bytes.len() as u64;
+    directly(file, end - first, |alignment| {
+        let span = first - first % alignment..end.next_multiple_of(alignment);
+        let shapes = pieces.iter().map(|(offset, bytes)| (*offset, &**bytes));
+        let mut plan = Plan::new(span.clone(), shapes, alignment);
+        let (mut vectors, mut spare) = (Vec::new(), aligned(&mut plan.buffer));
+        for ((_, bytes), split) in
+            pieces.iter_mut().zip(&plan.splits).filter(|(_, split)| split.straight > 0)
+        {
+            vectors.extend(spare.split_off_mut(..split.gap).map(IoSliceMut::new));
+            vectors.push(IoSliceMut::new(&mut bytes[..split.straight]));
+        }
+        vectors.push(IoSliceMut::new(spare));
+        vectors.retain(|vector| !vector.is_empty());
+        let (mut offset, mut rest) = (span.start, &mut vectors[..]);
+        while offset < end {
+            let count = rest.len().min(MOST_VECTORS);
+            match retry_on_intr(|| preadv(file, &mut rest[..count], offset))? {
+                0 => return Err(io::ErrorKind::UnexpectedEof.into()),
+                done => {
+                    IoSliceMut::advance_slices(&mut rest, done);
+                    offset += done as u64;
+                }
+            }
+        }
+        let buffer = aligned(&mut plan.buffer);
+        for ((_, bytes), split) in pieces.iter_mut().zip(&plan.splits) {
+            bytes[split.straight..].copy_from_slice(&buffer[split.buffered.clone()]);
+        }
+        Ok(())
+    })
+}
+
+/// Writes all of `span`, which is whole blocks: the pieces at their offsets, and zeros between them.
+pub(super) fn write(file: &File, span: Range<u64>, pieces: &[(u64, &[u8])]) -> io::Result<()> {
+    directly(file, span.end - span.start, |alignment| {
+        let mut plan = Plan::new(span.clone(), pieces.iter().copied(), alignment);
+        let buffer = aligned(&mut plan.buffer);
+        for ((_, bytes), split) in pieces.iter().zip(&plan.splits) {
+            buffer[split.buffered.clone()].copy_from_slice(&bytes[split.straight..]);
+        }
+        let (mut vectors, mut spare) = (Vec::new(), &*buffer);
+        for ((_, bytes), split) in
+            pieces.iter().zip(&plan.splits).filter(|(_, split)| split.straight > 0)
+        {
+            vectors.extend(spare.split_off(..split.gap).map(IoSlice::new));
+            vectors.push(IoSlice::new(&bytes[..split.straight]));
+        }
+        vectors.push(IoSlice::new(spare));
+        vectors.retain(|vector| !vector.is_empty());
+        let (mut offset, mut rest) = (span.start, &mut vectors[..]);
+        while offset < span.end {
+            match retry_on_intr(|| pwritev(file, &rest[..rest.len().min(MOST_VECTORS)], offset))? {
+                0 => return Err(io::ErrorKind::WriteZero.into()),
+                done => {
+                    IoSlice::advance_slices(&mut rest, done);
+                    offset += done as u64;
+                }
+            }
+        }
+        Ok(())
+    })
+}
+
+/// Runs `transfer` with the alignment that it must keep: in direct mode, or if that is refused or
+/// not worth it for so few `bytes`, through the page cache.
+fn directly(
+    file: &File,
+    bytes: u64,
+    mut transfer: impl FnMut(u64) -> io::Result<()>,
+) -> io::Result<()> {
+    if bytes >= LEAST_DIRECT && fcntl_setfl(file, OFlags::DIRECT).is_ok() {
+        let result = transfer(alignment(file));
+        fcntl_setfl(file, OFlags::empty())?;
+        if !result.as_ref().is_err_and(|error| Errno::from_io_error(error) == Some(Errno::INVAL)) {
+            return result;
+        }
+    }
+    transfer(1)
+}
+
+/// Linux says from 6.1 on, for file systems that know.
+fn alignment(file: &File) -> u64 {
+    let told = statx(file, "", AtFlags::EMPTY_PATH, StatxFlags::DIOALIGN);
+    let told = told.map_or(0, |told| told.stx_dio_offset_align.max(told.stx_dio_mem_align).into());
+    if told > 0 && BLOCK.is_multiple_of(told) { told } else { BLOCK }
+}
+
+/// How a span of a file divides between the pieces' own memory and a buffer.
+struct Plan {
+    splits: Vec<Split>,
+    /// Zeros for all that does not go straight, and a block more so that they can be [`aligned`].
+    buffer: Vec<u8>,
+}
+
+/// How one piece moves.
+struct Split {
+    /// How many of its first bytes go straight.
+    straight: usize,
+    /// How much of the buffer lies between those and the last bytes that went straight.
+    gap: usize,
+    /// Where the rest of it is in the buffer.
+    buffered: Range<usize>,
+}
+
+impl Plan {
+    fn new<'a>(
+        span: Range<u64>,
+        pieces: impl Iterator<Item = (u64, &'a [u8])>,
+        alignment: u64,
+    ) -> Self {
+        let (mut all_straight, mut straight_end) = (0, span.start);
+        let split = |(offset, bytes): (u64, &[u8])| {
+            let is_aligned = (bytes.as_ptr().addr() as u64 | offset).is_multiple_of(alignment);
+            let straight =
+                if is_aligned { bytes.len() - bytes.len() % alignment as usize } else { 0 };
+            let (gap, start) =
+                ((offset - straight_end) as usize, (offset - span.start) as usize - all_straight);
+            if straight > 0 {
+                (all_straight, straight_end) = (all_straight + straight, offset + straight as u64);
+            }
+            Split { straight, gap, buffered: start..start + bytes.len() - straight }
         };
-        file.read_exact_at(&mut bytes[done..], offset + done as u64)?;
-        offset += bytes.len() as u64;
+        let splits = pieces.map(split).collect();
+        Self { splits, buffer: vec![0; (span.end - span.start + BLOCK) as usize - all_straight] }
     }
-    Ok(())
 }
 
-/// Writes `header`, which is whole blocks or nothing, and then `bytes`, in one call if it can.
-pub(super) fn write_at(file: &File, offset: u64, header: &[u8], bytes: &[u8]) -> io::Result<()> {
-    let blocks = &bytes[..direct_len(offset, bytes)];
-    let write_both = || {
-        let mut room = vec![0; header.len() + BLOCK];
-        let start = room.as_ptr().addr().wrapping_neg() % BLOCK;
-        let aligned = &mut room[start..start + header.len()];
-        aligned.copy_from_slice(header);
-        let parts = [IoSlice::new(aligned), IoSlice::new(blocks)];
-        let skipped = usize::from(header.is_empty());
-        rustix::io::pwritev(file, &parts[skipped..], offset) == Ok(header.len() + blocks.len())
-    };
-    let done = if !blocks.is_empty() && directly(file, write_both)? {
-        blocks.len()
-    } else {
-        file.write_all_at(header, offset).map(|()| 0)?
-    };
-    file.write_all_at(&bytes[done..], offset + (header.len() + done) as u64)
-}
-
-/// How much of `bytes`, which go at `offset`, to move directly.
-fn direct_len(offset: u64, bytes: &[u8]) -> usize {
-    let aligned = (bytes.as_ptr().addr() | offset as usize).is_multiple_of(BLOCK);
-    // Linux moves just under 2 GiB in one call.
-    let blocks = (bytes.len() - bytes.len() % BLOCK).min(1 << 30);
-    if aligned && blocks >= LEAST_DIRECT { blocks } else { 0 }
-}
-
-/// Whether `transfer` succeeded with the file in direct mode.
-fn directly(file: &File, transfer: impl FnOnce() -> bool) -> io::Result<bool> {
-    if fcntl_setfl(file, OFlags::DIRECT).is_err() {
-        return Ok(false);
-    }
-    let succeeded = transfer();
-    fcntl_setfl(file, OFlags::empty())?;
-    Ok(succeeded)
+/// All but one block of `buffer`, starting at a multiple of a block.
+fn aligned(buffer: &mut [u8]) -> &mut [u8] {
+    let (start, len) = (buffer.as_ptr().addr().wrapping_neg() % BLOCK as usize, buffer.len());
+    &mut buffer[start..start + len - BLOCK as usize]
 }

@@ -1,203 +1,237 @@
-//! A store's files.
+//! Sole ownership of a store's folder, and the changes that only its owner may make.
 
 use std::collections::HashSet;
-use std::fs::{self, DirBuilder, File, OpenOptions, TryLockError};
-use std::io::{self, Read, Write};
-use std::os::unix::fs::{DirBuilderExt, DirEntryExt, OpenOptionsExt};
+use std::fs::{self, File, TryLockError};
+use std::io::{self, ErrorKind};
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
-use std::time::{Duration, Instant};
+use std::thread;
+use std::time::{Duration, Instant, SystemTime};
 
-use sha2::{Digest, Sha256};
+use rustix::fs::{AtFlags, CWD, Timestamps, utimensat};
 
-use super::direct;
+use super::files::{FileName, Files, create_folder, private};
+use super::manifest::{FORMAT, Manifest};
+use super::runs::Change;
+use super::scan::ScannedFile;
 use crate::error::{Error, Result};
-use crate::format::{FORMAT, Name, hex};
+use crate::format::hex;
 
-/// The alignment that direct I/O needs on common disks, and the unit that space is charged in.
-pub(super) const BLOCK: usize = 4096;
-/// A process that is still exiting may hold the folder for a moment.
-const LOCK_PATIENCE: Duration = Duration::from_secs(1);
-const MANIFEST: &str = "memra-store";
+/// A drive answers many requests to sync about as fast as one.
+const MOST_SYNCING: usize = 16;
+/// What an earlier process wrote this recently may not have reached the drive.
+const MAY_BE_UNSYNCED: Duration = Duration::from_secs(300);
 
-/// Sole ownership of a store.
 pub(super) struct Folder {
-    /// The folder itself, locked. The system unlocks it however the process ends.
-    handle: File,
-    pub(super) files: Files,
-    /// Records that could not be removed, and that the next open would bring back.
-    stuck: HashSet<Name>,
-}
-
-/// Where a store's files are. Names are hashes, so no caller's text is ever in a path.
-#[derive(Clone)]
-pub(super) struct Files {
-    records: PathBuf,
-    incoming: PathBuf,
-}
-
-/// A record being written. It is removed on drop unless it was committed.
-pub(super) struct Incoming {
-    file: File,
-    /// Kept to go with the first bytes, since a write of its own would cost the disk as much.
-    header: Vec<u8>,
-    written: u64,
-    path: PathBuf,
-    name: Name,
-    committed: bool,
+    files: Files,
+    /// The system unlocks these however the process ends. The folder's own lock keeps out versions
+    /// that read only format 1, and the file's lock is the one that holds over NFS.
+    lock: Lock,
+    file_lock: Option<Lock>,
+    wanted: Manifest,
+    found: Option<Manifest>,
+    /// Files that could not be read, or whose parents could not, with their sizes. They may be sound,
+    /// so they stay until their room is needed.
+    pub(super) strays: Vec<(FileName, u64)>,
+    /// Files that could not be removed, and that the next open would bring back.
+    stuck: HashSet<FileName>,
+    unsynced: HashSet<FileName>,
 }
 
 impl Folder {
-    pub(super) fn open(path: &Path, layout: &[u8; 32]) -> Result<Self> {
-        let failed = |action: &str| Error::io(format!("{action} {}", path.display()));
-        let private = |path: &Path| DirBuilder::new().recursive(true).mode(0o700).create(path);
-        private(path).map_err(failed("create"))?;
-        let (handle, start) = (File::open(path).map_err(failed("open"))?, Instant::now());
+    pub(super) fn lock(files: &Files, layout: [u8; 32], patience: Duration) -> Result<Self> {
+        let root = files.root();
+        let handle = File::open(root).map_err(Error::io(format!("open {}", root.display())))?;
+        let mut folder = Self {
+            files: files.clone(),
+            lock: Lock::take(handle, root.to_owned(), root, patience)?,
+            file_lock: None,
+            wanted: Manifest { format: FORMAT, layout: hex(&layout) },
+            found: None,
+            strays: Vec::new(),
+            stuck: HashSet::new(),
+            unsynced: HashSet::new(),
+        };
+        // A folder that is full or read-only may not allow the file, and then nothing is written.
+        if let Err(error @ Error::FolderInUse(_)) = folder.lock_file(patience) {
+            return Err(error);
+        }
+        folder.found = Manifest::read(root)?;
+        if folder.found.as_ref().is_some_and(|found| found.layout != folder.wanted.layout) {
+            return Err(Error::OtherLayout(root.to_owned()));
+        }
+        Ok(folder)
+    }
+
+    fn lock_file(&mut self, patience: Duration) -> Result<()> {
+        if self.file_lock.is_none() {
+            let path = self.files.root().join("lock");
+            let file = private().create(true).truncate(false).open(&path);
+            let file = file.map_err(Error::io(format!("create {}", path.display())))?;
+            self.file_lock = Some(Lock::take(file, path, self.files.root(), patience)?);
+        }
+        Ok(())
+    }
+
+    pub(super) fn has_manifest(&self) -> bool {
+        self.found.is_some()
+    }
+
+    /// Whether the paths still lead to what was locked.
+    pub(super) fn is_ours(&self) -> bool {
+        self.lock.is_in_place() && self.file_lock.as_ref().is_none_or(Lock::is_in_place)
+    }
+
+    /// Makes whatever is missing for records to be written. The manifest comes before any run, so a
+    /// version that cannot read runs refuses the folder.
+    pub(super) fn prepare(&mut self) -> Result<()> {
+        self.lock_file(Duration::ZERO)?;
+        let root = self.files.root();
+        let failed = || Error::io(format!("write to {}", root.display()));
+        if self.found.as_ref() != Some(&self.wanted) || !Manifest::path(root).exists() {
+            self.wanted.write(root).map_err(failed())?;
+            self.found = Manifest::read(root)?;
+            self.files.remove_incoming();
+        }
+        create_folder(&self.files.runs()).map_err(failed())
+    }
+
+    pub(super) fn note_found(&mut self, survey: &[ScannedFile]) {
+        let is_recent =
+            |file: &&ScannedFile| file.used.elapsed().map_or(true, |age| age < MAY_BE_UNSYNCED);
+        self.unsynced.extend(survey.iter().filter(is_recent).map(|file| file.name.clone()));
+    }
+
+    /// Opens a run for writing.
+    pub(super) fn open_run(&mut self, name: &FileName, is_new: bool) -> Result<File> {
+        let opened = private().create_new(is_new).open(self.files.path(name));
+        let file = opened.map_err(Error::io("create a file of records"))?;
+        self.unsynced.insert(name.clone());
+        Ok(file)
+    }
+
+    /// Makes every change that it can, and returns the first error.
+    pub(super) fn apply(&mut self, changes: Vec<Change>) -> Result<()> {
+        let apply = |Change { file, len, used }| {
+            if len == Some(0) {
+                return self.remove(file);
+            }
+            let path = self.files.path(&file);
+            let shortened = len.map_or(Ok(()), |len| unless_missing(shorten(&path, len)));
+            // A time that is not saved costs only some of the order of eviction after a restart.
+            let _ = set_modified(&path, used);
+            shortened.map_err(Error::io("shorten a file of records"))
+        };
+        changes.into_iter().map(apply).fold(Ok(()), Result::and)
+    }
+
+    fn remove(&mut self, name: FileName) -> Result<()> {
+        self.unsynced.remove(&name);
+        unless_missing(fs::remove_file(self.files.path(&name))).map_err(|error| {
+            self.stuck.insert(name);
+            Error::io("remove a file of records")(error)
+        })
+    }
+
+    /// Removes strays until they take no more than `room` bytes.
+    pub(super) fn remove_strays_beyond(&mut self, room: u64) -> Result<()> {
+        let mut bytes: u64 = self.strays.iter().map(|(_, bytes)| bytes).sum();
+        while let Some((name, size)) = self.strays.pop_if(|_| bytes > room) {
+            bytes -= size;
+            self.remove(name)?;
+        }
+        Ok(())
+    }
+
+    /// Removes every file that may be a purged tenant's, and makes the removals durable.
+    pub(super) fn finish_purge(&mut self) -> Result<()> {
+        let strays = self.strays.drain(..).map(|(name, _)| name);
+        let doomed: Vec<_> = strays.chain(self.stuck.drain()).collect();
+        doomed.into_iter().map(|name| self.remove(name)).fold(Ok(()), Result::and)?;
+        self.sync_names()
+    }
+
+    /// Makes our own files durable, and no other program's.
+    pub(super) fn sync(&mut self) -> Result<()> {
+        let paths: Vec<_> = self.unsynced.iter().map(|name| self.files.path(name)).collect();
+        let sync_all = |paths: &[PathBuf]| paths.iter().try_for_each(|path| sync(path));
+        let synced = thread::scope(|threads| {
+            let shares = paths.chunks(paths.len().div_ceil(MOST_SYNCING).max(1));
+            let start =
+                |paths| thread::Builder::new().spawn_scoped(threads, move || sync_all(paths));
+            let started = shares.map(start).collect::<io::Result<Vec<_>>>()?;
+            started.into_iter().try_for_each(|thread| thread.join().expect("syncing panicked"))
+        });
+        synced.map_err(Error::io("sync the disk"))?;
+        self.unsynced.clear();
+        self.sync_names()
+    }
+
+    fn sync_names(&self) -> Result<()> {
+        let folders = [self.files.runs(), self.files.records(), self.files.root().to_owned()];
+        folders.iter().try_for_each(|folder| sync(folder)).map_err(Error::io("sync the disk"))
+    }
+}
+
+struct Lock {
+    file: File,
+    path: PathBuf,
+}
+
+impl Lock {
+    fn take(file: File, path: PathBuf, folder: &Path, patience: Duration) -> Result<Self> {
+        let start = Instant::now();
         loop {
-            match handle.try_lock() {
-                Ok(()) => break,
-                Err(TryLockError::Error(error)) => return Err(failed("lock")(error)),
-                Err(_) if start.elapsed() > LOCK_PATIENCE => {
-                    return Err(Error::FolderInUse(path.to_owned()));
+            match file.try_lock() {
+                Ok(()) => return Ok(Self { file, path }),
+                Err(TryLockError::Error(error)) => {
+                    return Err(Error::io(format!("lock {}", path.display()))(error));
                 }
-                Err(_) => std::thread::sleep(Duration::from_millis(10)),
+                Err(_) if start.elapsed() >= patience => {
+                    return Err(Error::FolderInUse(folder.to_owned()));
+                }
+                Err(_) => thread::sleep(Duration::from_millis(10)),
             }
         }
-        let files = Files::of(path);
-        // From here on a failure to write is let pass: it shows, and is counted, at the first record.
-        match read_manifest(path)? {
-            Some(theirs) if theirs == hex(layout) => {}
-            Some(_) => return Err(Error::OtherLayout(path.to_owned())),
-            None => {
-                _ = create(&path.join(MANIFEST))
-                    .and_then(|mut file| file.write_all(manifest(FORMAT, &hex(layout)).as_bytes()))
-            }
+    }
+
+    /// A path that cannot be looked at just now is taken to be in place.
+    fn is_in_place(&self) -> bool {
+        match (self.file.metadata(), self.path.metadata()) {
+            (Ok(ours), Ok(there)) => (ours.dev(), ours.ino()) == (there.dev(), there.ino()),
+            (_, there) => !there.is_err_and(|error| error.kind() == ErrorKind::NotFound),
         }
-        let _ = [&files.records, &files.incoming].map(|folder| private(folder));
-        names_in(&files.incoming)?
-            .iter()
-            .for_each(|name| _ = fs::remove_file(files.incoming.join(hex(name))));
-        Ok(Self { handle, files, stuck: HashSet::new() })
-    }
-
-    pub(super) fn commit(&mut self, mut incoming: Incoming) -> Result<()> {
-        fs::rename(&incoming.path, self.files.path(&incoming.name))
-            .map_err(Error::io("put a record in place"))?;
-        incoming.committed = true;
-        self.stuck.remove(&incoming.name);
-        Ok(())
-    }
-
-    pub(super) fn remove(&mut self, name: &Name) -> Result<()> {
-        match fs::remove_file(self.files.path(name)) {
-            Err(error) if error.kind() != io::ErrorKind::NotFound => {
-                self.stuck.insert(*name);
-                Err(Error::io("remove a record")(error))
-            }
-            _ => Ok(()),
-        }
-    }
-
-    /// Tries again every removal that has failed.
-    pub(super) fn remove_stuck(&mut self) -> Result<()> {
-        let stuck = std::mem::take(&mut self.stuck);
-        stuck.iter().map(|name| self.remove(name)).fold(Ok(()), Result::and)
-    }
-
-    /// One call for the whole file system costs far less than one for each record.
-    pub(super) fn sync(&self) -> Result<()> {
-        rustix::fs::syncfs(&self.handle).map_err(|error| Error::io("sync the disk")(error.into()))
-    }
-
-    pub(super) fn unlock(&self) {
-        let _ = self.handle.unlock();
     }
 }
 
-impl Files {
-    pub(super) fn of(path: &Path) -> Self {
-        Self { records: path.join("records"), incoming: path.join("incoming") }
-    }
-
-    pub(super) fn names(&self) -> Result<Vec<Name>> {
-        names_in(&self.records)
-    }
-
-    pub(super) fn path(&self, name: &Name) -> PathBuf {
-        self.records.join(hex(name))
-    }
-
-    pub(super) fn open(&self, name: &Name) -> io::Result<File> {
-        File::open(self.path(name))
-    }
-
-    pub(super) fn create(&self, name: &Name, header: Vec<u8>) -> Result<Incoming> {
-        let path = self.incoming.join(hex(name));
-        let file = create(&path).map_err(Error::io("create a record"))?;
-        Ok(Incoming { file, header, written: 0, path, name: *name, committed: false })
-    }
-}
-
-impl Incoming {
-    pub(super) fn append(&mut self, bytes: &[u8]) -> Result<()> {
-        let header = std::mem::take(&mut self.header);
-        direct::write_at(&self.file, self.written, &header, bytes)
-            .map_err(Error::io("write a record"))?;
-        self.written += (header.len() + bytes.len()) as u64;
-        Ok(())
-    }
-}
-
-impl Drop for Incoming {
+/// A forked child shares the lock, so closing the file would not be enough.
+impl Drop for Lock {
     fn drop(&mut self) {
-        if !self.committed {
-            let _ = fs::remove_file(&self.path);
-        }
+        let _ = self.file.unlock();
     }
 }
 
-fn create(path: &Path) -> io::Result<File> {
-    OpenOptions::new().write(true).create(true).truncate(true).mode(0o600).open(path)
+/// A file that something else has cut is not filled out with zeros.
+fn shorten(path: &Path, len: u64) -> io::Result<()> {
+    let file = private().open(path)?;
+    file.set_len(len.min(file.metadata()?.len()))
 }
 
-/// In the order of their inodes, which is about their order on the disk. Files with other names are
-/// not ours, and are left alone.
-fn names_in(folder: &Path) -> Result<Vec<Name>> {
-    let parse = |entry: fs::DirEntry| {
-        let (text, mut name) = (entry.file_name().into_string().ok()?, Name::default());
-        for (byte, digits) in name.iter_mut().zip(text.as_bytes().chunks(2)) {
-            *byte = u8::from_str_radix(str::from_utf8(digits).ok()?, 16).ok()?;
-        }
-        (hex(&name) == text && entry.file_type().ok()?.is_file()).then_some((entry.ino(), name))
-    };
-    let mut names = match fs::read_dir(folder) {
-        Err(error) if error.kind() == io::ErrorKind::NotFound => Vec::new(),
-        entries => entries
-            .and_then(|entries| entries.filter_map(|entry| entry.map(parse).transpose()).collect())
-            .map_err(Error::io(format!("list {}", folder.display())))?,
-    };
-    names.sort_unstable();
-    Ok(names.into_iter().map(|(_, name)| name).collect())
+fn set_modified(path: &Path, time: SystemTime) -> io::Result<()> {
+    let since_epoch = time.duration_since(SystemTime::UNIX_EPOCH).map_err(io::Error::other)?;
+    let time = since_epoch.try_into().map_err(io::Error::other)?;
+    Ok(utimensat(
+        CWD,
+        path,
+        &Timestamps { last_access: time, last_modification: time },
+        AtFlags::empty(),
+    )?)
 }
 
-fn manifest(format: u32, layout: &str) -> String {
-    let fields = format!("memra store\nformat {format}\nlayout {layout}\n");
-    format!("{fields}check {}\n", hex(&Sha256::digest(&fields)))
+fn sync(path: &Path) -> io::Result<()> {
+    unless_missing(File::open(path).and_then(|file| file.sync_all()))
 }
 
-/// The layout's digest in hexadecimal, or `None` if the manifest is missing or damaged.
-pub(super) fn read_manifest(folder: &Path) -> Result<Option<String>> {
-    let mut text = String::new();
-    let _ = File::open(folder.join(MANIFEST))
-        .and_then(|file| file.take(4096).read_to_string(&mut text));
-    let field = |name: &str| text.lines().find_map(|line| line.strip_prefix(name));
-    match (field("format ").and_then(|format| format.parse().ok()), field("layout ")) {
-        (Some(format), Some(layout)) if text.starts_with(&manifest(format, layout)) => {
-            if format > FORMAT {
-                Err(Error::NewerFormat(format))
-            } else {
-                Ok(Some(layout.to_owned()))
-            }
-        }
-        _ => Ok(None),
-    }
+fn unless_missing(result: io::Result<()>) -> io::Result<()> {
+    result.or_else(|error| if error.kind() == ErrorKind::NotFound { Ok(()) } else { Err(error) })
 }

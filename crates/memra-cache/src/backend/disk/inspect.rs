@@ -5,12 +5,11 @@ use std::io::ErrorKind;
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 
-use memra_pinned::Checksum;
-
-use super::folder::{Files, read_manifest};
-use super::scan::{Scanned, scan};
+use super::files::{FileName, Files};
+use super::manifest::{FORMAT, Manifest};
+use super::scan::{Scanned, ScannedFile};
 use crate::error::{Error, Result};
-use crate::format::{FORMAT, Flaw, Name};
+use crate::format::{Flaw, Name, hex};
 
 /// What a disk tier's folder holds.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -22,9 +21,11 @@ pub struct DiskReport {
     pub pages: u64,
     /// Sound checkpoints.
     pub checkpoints: u64,
-    /// The size of their files, by model and then by tenant.
+    /// The room that they take on the disk, by model and then by tenant.
     pub bytes: BTreeMap<String, BTreeMap<String, u64>>,
-    /// Each file that cannot be used, and why.
+    /// The size of their state as the engine has it.
+    pub plain_bytes: u64,
+    /// Each file that cannot be used, wholly or from some record on, and why.
     pub damaged: BTreeMap<PathBuf, String>,
 }
 
@@ -38,58 +39,109 @@ pub fn verify_disk(folder: impl AsRef<Path>) -> Result<DiskReport> {
     report(folder.as_ref(), true)
 }
 
+/// The store's owner may be at work, so a fault counts only if a second look finds it too.
 fn report(folder: &Path, read_payloads: bool) -> Result<DiskReport> {
-    let (files, mut report) =
-        (Files::of(folder), DiskReport { format: FORMAT, ..DiskReport::default() });
-    let names: HashSet<_> = files.names()?.into_iter().collect();
-    if read_manifest(folder)?.is_none() {
+    let (files, manifest) = (Files::at(folder), Manifest::read(folder)?);
+    let format = manifest.as_ref().map_or(FORMAT, |manifest| manifest.format);
+    let (mut report, names) = (DiskReport { format, ..DiskReport::default() }, files.names()?);
+    if manifest.is_none() {
         if names.is_empty() {
             return Err(Error::NotAStore(folder.to_owned()));
         }
-        report.damaged.insert(folder.join("memra-store"), "it is missing or damaged".to_owned());
+        report.damaged.insert(Manifest::path(folder), "it is missing or damaged".to_owned());
     }
-    // The store's owner may be at work: a listing can miss a new parent, and children go first.
-    let is_orphan = |name: &Name, parent: &Name| {
-        !names.contains(parent) && !files.path(parent).is_file() && files.path(name).exists()
-    };
-    let mut buffer = vec![0; 1 << 20];
-    for &name in &names {
-        let checked = scan(&files, name).and_then(|(record, file)| {
-            let (mut checksum, mut position) = (Checksum::default(), 0);
-            let _ = rustix::fs::fadvise(&file, 0, None, rustix::fs::Advice::Sequential);
-            let start = record.header_bytes as u64;
-            while read_payloads && let len @ 1.. = file.read_at(&mut buffer, start + position)? {
-                checksum += Checksum::of(&buffer[..len], position);
-                position += len as u64;
-            }
-            if read_payloads && checksum != record.header.checksum {
-                Err(Flaw::Damaged)
-            } else {
-                Ok(record)
-            }
-        });
-        let cause = match checked {
-            Ok(Scanned { header, .. })
-                if header.pages_before > 0 && is_orphan(&name, &header.parent) =>
-            {
-                "the page before it is missing".to_owned()
-            }
-            Ok(Scanned { header, header_bytes, .. }) => {
-                *(if header.checkpoint.is_some() {
-                    &mut report.checkpoints
-                } else {
-                    &mut report.pages
-                }) += 1;
-                let tenants = report.bytes.entry(header.origin.model.name.clone()).or_default();
-                *tenants.entry(header.origin.tenant.clone()).or_default() +=
-                    header_bytes as u64 + header.payload_bytes;
-                continue;
-            }
-            // The store's owner has just evicted it.
-            Err(Flaw::Io(error)) if error.kind() == ErrorKind::NotFound => continue,
-            Err(flaw) => Error::from(flaw).to_string(),
+    let (mut present, mut parents) = (HashSet::new(), Vec::new());
+    for name in names {
+        let file = look(&files, &name, read_payloads);
+        let file = if file.flaw.is_some() { look(&files, &name, read_payloads) } else { file };
+        let is_foreign = |manifest: &Manifest| {
+            file.records.iter().any(|record| hex(&record.header.origin.layout) != manifest.layout)
         };
-        report.damaged.insert(files.path(&name), cause);
+        if manifest.as_ref().is_some_and(is_foreign) {
+            report.damaged.insert(files.path(&name), "its layout is not the folder's".to_owned());
+            continue;
+        }
+        present.extend(file.records.iter().map(|record| record.name));
+        parents.push((parent_of(&file), name.clone(), Summary::of(&file)));
+        match file.flaw {
+            Some(Flaw::Io(error)) if error.kind() == ErrorKind::NotFound => {}
+            Some(flaw) => {
+                _ = report.damaged.insert(files.path(&name), Error::from(flaw).to_string())
+            }
+            None => {}
+        }
+    }
+    if parents.iter().any(|(parent, ..)| parent.is_some_and(|parent| !present.contains(&parent))) {
+        for name in files.names()? {
+            present.extend(look(&files, &name, false).records.iter().map(|record| record.name));
+        }
+    }
+    for (parent, name, summary) in parents {
+        if parent.is_none_or(|parent| present.contains(&parent)) {
+            summary.into_iter().for_each(|summary| summary.add_to(&mut report));
+        } else if files.path(&name).exists() {
+            report.damaged.insert(files.path(&name), "the page before it is missing".to_owned());
+        }
     }
     Ok(report)
+}
+
+/// The file's records, up to the first that has a flaw.
+fn look(files: &Files, name: &FileName, read_payloads: bool) -> ScannedFile {
+    let mut scanned = ScannedFile::read(files, name, &mut HashSet::new());
+    let mut sound = 0;
+    let mut verify = || {
+        let (file, mut payload) = (files.open(name)?, Vec::new());
+        for Scanned { header, offset, .. } in &scanned.records {
+            payload.resize(header.stored_bytes() as usize, 0);
+            file.read_exact_at(&mut payload, *offset)?;
+            if header.payload(vec![&payload]).checksum() != header.checksum {
+                return Err(Flaw::Damaged);
+            }
+            sound += 1;
+        }
+        Ok(())
+    };
+    if read_payloads && let Err(flaw) = verify() {
+        scanned.records.truncate(sound);
+        scanned.flaw = Some(flaw);
+    }
+    scanned
+}
+
+/// The record that a file's first follows, unless that is a scope.
+fn parent_of(file: &ScannedFile) -> Option<Name> {
+    let header = &file.records.first()?.header;
+    (header.pages_before > 0).then_some(header.parent)
+}
+
+/// One file's part of a report.
+struct Summary {
+    model: String,
+    tenant: String,
+    records: u64,
+    checkpoints: u64,
+    bytes: u64,
+    plain_bytes: u64,
+}
+
+impl Summary {
+    fn of(ScannedFile { records, .. }: &ScannedFile) -> Option<Self> {
+        let Scanned { header, offset, .. } = records.last()?;
+        Some(Self {
+            model: header.origin.model.name.clone(),
+            tenant: header.origin.tenant.clone(),
+            records: records.len() as u64,
+            checkpoints: header.checkpoint.is_some().into(),
+            bytes: offset + header.stored_bytes(),
+            plain_bytes: records.iter().map(|record| record.header.plain_bytes).sum(),
+        })
+    }
+
+    fn add_to(self, report: &mut DiskReport) {
+        report.pages += self.records - self.checkpoints;
+        report.checkpoints += self.checkpoints;
+        report.plain_bytes += self.plain_bytes;
+        *report.bytes.entry(self.model).or_default().entry(self.tenant).or_default() += self.bytes;
+    }
 }

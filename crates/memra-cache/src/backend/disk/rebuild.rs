@@ -1,89 +1,184 @@
 //! Rebuilding the catalog from the records' headers.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::HashMap;
+use std::io::ErrorKind;
+use std::sync::Arc;
 
-use super::folder::Files;
-use super::scan::{Scanned, Survey, survey};
+use super::files::{BLOCK, FileName};
+use super::runs::{Place, RunId, Slot};
+use super::scan::{Scanned, ScannedFile};
 use super::{Catalog, DiskPlan};
-use crate::error::Result;
-use crate::format::Name;
-use crate::index::{Occasion, Tier};
-use crate::model::Scope;
+use crate::backend::Record;
+use crate::format::{Flaw, Name, Origin};
+use crate::index::{NodeId, Occasion};
+use crate::model::{Owner, Scope};
+
+/// A record's file and its position there.
+type Address = (usize, usize);
+
+#[derive(Clone, Copy, PartialEq)]
+enum Fate {
+    Undecided,
+    Kept(NodeId),
+    /// The budget has no room for it, or for a record before it.
+    Surplus,
+    /// A record before it is missing, or it does not suit its place.
+    Unreachable,
+}
+
+struct Rebuild<'a> {
+    catalog: &'a mut Catalog,
+    plan: &'a DiskPlan,
+    files: &'a [ScannedFile],
+    runs: Vec<RunId>,
+    /// Of several copies of a record, the one in the file that was used last.
+    addresses: HashMap<Name, Address, foldhash::fast::RandomState>,
+    fates: Vec<Vec<Fate>>,
+    owners: HashMap<Arc<Origin>, Arc<Owner>>,
+}
 
 impl Catalog {
-    /// Lists for removal what is damaged, orphaned or over the budget.
-    /// What was written last counts as used last.
-    pub(super) fn rebuild(&mut self, files: &Files, plan: &DiskPlan) -> Result<()> {
+    /// Keeps the most recently used prompts that the budget has room for, and has the rest cut off.
+    /// Tenants' shares play no part, since they may be raised once the cache is open.
+    ///
+    /// Returns the files that are neither in the catalog nor known to be useless, with their sizes.
+    pub(super) fn rebuild(
+        &mut self,
+        mut files: Vec<ScannedFile>,
+        plan: &DiskPlan,
+    ) -> Vec<(FileName, u64)> {
         let layout = plan.layout.digest(plan.opaque);
-        let Survey { records, unusable } = survey(files, &layout)?;
-        unusable.into_iter().for_each(|name| self.reject(name));
-        let mut origins = HashSet::new();
-        let mut children = HashMap::<Name, Vec<Scanned>>::with_capacity(records.len());
-        for record in records {
-            if record.header.pages_before == 0 {
-                origins.insert(record.header.origin.clone());
-            }
-            children
-                .entry(record.header.parent)
-                .or_insert_with(|| Vec::with_capacity(1))
-                .push(record);
+        let is_unread = |file: &ScannedFile| matches!(&file.flaw, Some(Flaw::Io(error)) if error.kind() != ErrorKind::NotFound);
+        let stray = |file: &ScannedFile| (file.name.clone(), file.len);
+        let some_are_unread = files.iter().any(is_unread);
+        let mut strays: Vec<_> = files
+            .extract_if(.., |file| is_unread(file) || !file.is_of(&layout))
+            .map(|file| stray(&file))
+            .collect();
+        strays.iter().for_each(|_| self.count_error());
+        files.sort_unstable_by(|a, b| (b.used, &b.name).cmp(&(a.used, &a.name)));
+
+        self.index.set_default_share(1.0);
+        let mut rebuild = Rebuild::new(self, plan, &files);
+        let ends: Vec<_> = (0..files.len()).filter_map(|file| rebuild.keep_file(file)).collect();
+        let Rebuild { runs, fates, .. } = rebuild;
+        self.index.set_default_share(plan.tenant_share);
+        for &end in ends.iter().rev() {
+            self.index.touch_end(Occasion::Store { reply_tokens: 0 }, end);
         }
 
-        let mut leaves = Vec::new();
-        for origin in origins {
-            let scope = Scope::first(origin.model.clone(), layout, Default::default())
-                .tenant(&origin.tenant)
-                .namespace(&origin.namespace);
-            let root = self.index.pin_root(&scope.owner).expect("this generation never ends");
-            // Each entry on the way down is pinned until its children have been added.
-            let mut way = vec![(root, children.remove(&scope.owner.name).unwrap_or_default())];
-            while let Some((parent, waiting)) = way.last_mut() {
-                let (parent, Some(record)) = (*parent, waiting.pop()) else {
-                    way.pop().into_iter().for_each(|(done, _)| self.index.unpin(done));
-                    continue;
-                };
-                let Scanned { name, header, header_bytes, written } = record;
-                let in_place = header.origin == origin
-                    && header.pages_before == self.index.depth(parent) as u32;
-                let (true, Ok(checkpoint)) = (in_place, header.fit(&plan.layout, plan.opaque))
-                else {
-                    self.reject(name);
-                    continue;
-                };
-                self.index.pin(parent);
-                let Ok(id) = self.add(parent, &header, header_bytes, checkpoint, name) else {
-                    self.index.unpin(parent);
-                    // What follows it has no room either, and is not damaged.
-                    let mut surplus = vec![name];
-                    while let Some(name) = surplus.pop() {
-                        surplus
-                            .extend(children.remove(&name).iter().flatten().map(|next| next.name));
-                        self.doomed.push(name);
-                    }
-                    continue;
-                };
-                self.index.publish(self.index.reference(id), header.checksum);
-                let below = header.checkpoint.is_none().then(|| children.remove(&name)).flatten();
-                if below.is_none() {
-                    leaves.push((written, name, self.index.reference(id)));
-                }
-                way.push((id, below.unwrap_or_default()));
+        for ((file, id), fates) in files.iter().zip(runs).zip(fates) {
+            if file.flaw.is_some() || fates.contains(&Fate::Unreachable) {
+                self.count_error();
+            }
+            let run = self.runs.get_mut(id);
+            run.may_grow = false;
+            if some_are_unread && fates.first() == Some(&Fate::Unreachable) {
+                self.runs.abandon(id);
+                strays.push(stray(file));
+            } else if !matches!(fates.last(), Some(Fate::Kept(_)))
+                || file.flaw.is_some()
+                || file.len > run.end().next_multiple_of(BLOCK)
+            {
+                self.runs.shorten(id);
             }
         }
-        children.into_values().flatten().for_each(|orphan| self.reject(orphan.name));
+        strays
+    }
+}
 
-        leaves.sort_unstable_by_key(|&(written, name, _)| (written, name));
-        for (.., leaf) in leaves {
-            self.index
-                .resolve(leaf)
-                .into_iter()
-                .for_each(|id| self.index.touch_end(Occasion::Store { reply_tokens: 0 }, id));
+impl<'a> Rebuild<'a> {
+    fn new(catalog: &'a mut Catalog, plan: &'a DiskPlan, files: &'a [ScannedFile]) -> Self {
+        let mut addresses = HashMap::default();
+        addresses.reserve(files.iter().map(|file| file.records.len()).sum());
+        for (number, file) in files.iter().enumerate().rev() {
+            let records = file.records.iter().enumerate();
+            addresses.extend(records.map(|(position, record)| (record.name, (number, position))));
         }
-        Ok(())
+        let start = |file: &ScannedFile| {
+            let pages_before = file.records.first().map_or(0, |first| first.header.pages_before);
+            catalog.runs.start(file.name.clone(), pages_before, file.used)
+        };
+        let runs = files.iter().map(start).collect();
+        let fates = files.iter().map(|file| vec![Fate::Undecided; file.records.len()]).collect();
+        Self { catalog, plan, files, runs, addresses, fates, owners: HashMap::new() }
     }
 
-    fn reject(&mut self, name: Name) {
-        self.index.count(|counters| counters.tiers[Tier::Host].errors += 1);
-        self.doomed.push(name);
+    fn record(&self, (file, position): Address) -> &'a Scanned {
+        &self.files[file].records[position]
+    }
+
+    /// Decides on a file's records and all that they follow. Returns the last that it added.
+    fn keep_file(&mut self, file: usize) -> Option<NodeId> {
+        let (mut next, mut path) = (self.files[file].records.last()?.name, Vec::new());
+        let mut fate = loop {
+            let Some(&(file, position)) = self.addresses.get(&next) else {
+                break Fate::Unreachable;
+            };
+            if self.fates[file][position] != Fate::Undecided {
+                break self.fates[file][position];
+            }
+            path.push((file, position));
+            let header = &self.record((file, position)).header;
+            if header.pages_before == 0 {
+                break Fate::Undecided;
+            }
+            next = header.parent;
+        };
+        let origin = &self.record(*path.last()?).header.origin;
+        let owner = self.owner(origin);
+        let index = &mut self.catalog.index;
+        match fate {
+            Fate::Undecided => {
+                fate = Fate::Kept(index.pin_root(&owner).expect("this generation never ends"))
+            }
+            Fate::Kept(parent) => index.pin(parent),
+            _ => {}
+        }
+        let first = fate;
+        let mut last = first;
+        for address in path.into_iter().rev() {
+            if let Fate::Kept(parent) = fate {
+                fate = self.keep_record(parent, address);
+                last = if matches!(fate, Fate::Kept(_)) { fate } else { last };
+            }
+            self.fates[address.0][address.1] = fate;
+        }
+        let Fate::Kept(end) = last else { return None };
+        self.catalog.index.unpin(end);
+        (last != first).then_some(end)
+    }
+
+    /// Adds a record after `parent`, whose pin passes to it. It evicts nothing.
+    fn keep_record(&mut self, parent: NodeId, address: Address) -> Fate {
+        let &Scanned { name, ref header, offset, room } = self.record(address);
+        let follows = header.pages_before == 0 || {
+            let before = &self.record(self.addresses[&header.parent]).header;
+            before.checkpoint.is_none()
+                && before.pages_before + 1 == header.pages_before
+                && before.origin == header.origin
+        };
+        let (true, Ok(checkpoint)) = (follows, header.fit(&self.plan.layout, self.plan.opaque))
+        else {
+            return Fate::Unreachable;
+        };
+        let catalog = &mut *self.catalog;
+        let fits = room <= catalog.free_bytes();
+        let Some(Ok(node)) = fits.then(|| catalog.admit(parent, header, checkpoint, room)) else {
+            return Fate::Surplus;
+        };
+        let place = Place { run: self.runs[address.0], position: address.1 };
+        let slot = Slot { node, offset, bytes: header.stored_bytes() };
+        catalog.list(Record { name, packed: header.packed() }, place, slot);
+        catalog.index.publish(catalog.index.reference(node), header.checksum);
+        Fate::Kept(node)
+    }
+
+    fn owner(&mut self, origin: &Arc<Origin>) -> Arc<Owner> {
+        let make = || {
+            let scope = Scope::first(origin.model.clone(), origin.layout, Default::default());
+            scope.tenant(&origin.tenant).namespace(&origin.namespace).owner
+        };
+        self.owners.entry(origin.clone()).or_insert_with(make).clone()
     }
 }

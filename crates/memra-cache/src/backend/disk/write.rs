@@ -1,149 +1,180 @@
-//! Writing a prompt's records.
+//! Writing a prompt's records, in batches that go to the drive side by side.
 
-use std::sync::atomic::{AtomicUsize, Ordering};
+mod batch;
+
+use std::collections::VecDeque;
+use std::io::ErrorKind;
 use std::thread;
+use std::time::{Duration, Instant};
 
-use parking_lot::{Condvar, Mutex};
+use batch::Batch;
 
 use super::Disk;
-use super::folder::{BLOCK, Incoming};
-use crate::backend::{Chain, Link, Source, Written};
-use crate::error::Result;
-use crate::index::NodeRef;
+use crate::backend::{Chain, Link, Source, Stop, Written};
+use crate::error::Error;
+use crate::index::NodeId;
 
-const MOST_WRITERS: u64 = 4;
-/// Less than this is not worth another writer.
-const BYTES_A_WRITER: u64 = 4 << 20;
+/// How many batches are in flight, each in a file of its own, and their size.
+const WRITERS: usize = 4;
+const SMALL_BATCH: u64 = 4 << 20;
+const LARGE_BATCH: u64 = 16 << 20;
+/// How many times a write evicts and tries again when the file system is full.
+const MOST_RETRIES: usize = 3;
 
-/// A record that the catalog has made room for.
-struct Planned<'a> {
-    /// Its number in the chain.
-    number: usize,
-    link: &'a Link,
-    node: NodeRef,
+/// A write under way.
+struct Progress {
+    /// The furthest record of the chain in the catalog, which is pinned.
+    last: NodeId,
+    /// How many links are in the catalog, written or not.
+    admitted: usize,
+    written: Written,
 }
 
 impl Disk {
-    pub(super) fn write_chain(&self, chain: &Chain, source: &dyn Source) -> Result<Written> {
-        let mut catalog = self.catalog.lock_last();
-        while catalog.close_overdue() {
-            catalog.pause();
-        }
-        let Some((mut last, since)) = catalog.open(chain) else { return Ok(Written::Orphaned) };
-        let mut known = 0;
-        while let Some(Link { header, .. }) = chain.links.get(known)
-            && let Some(child) = catalog.index.child(last, &header.key())
-        {
-            // A checkpoint that has gained its logits replaces the one without.
-            if catalog.index.checkpoint(child).is_some_and(|old| header.has_planes_beyond(old)) {
-                catalog.index.discard(child);
+    pub(super) fn write_chain(&self, chain: &Chain, source: &dyn Source) -> Written {
+        let mut written = self.try_writing(chain, source);
+        for _ in 0..MOST_RETRIES {
+            if !found_no_space(&written) {
                 break;
             }
-            catalog.index.move_pin(last, child);
-            (known, last) = (known + 1, child);
-            catalog.pause();
+            self.catalog.lock_last().lower_ceiling();
+            let bytes = written.bytes;
+            written = self.try_writing(chain, source);
+            written.bytes += bytes;
         }
-        drop(catalog);
-
-        let mut planned = Vec::new();
-        for (number, link) in chain.links.iter().enumerate().skip(known) {
-            let Link { name, header, .. } = link;
-            let checkpoint = header.fit(&self.plan.layout, self.plan.opaque).ok().flatten();
-            let header_bytes = header.encode(BLOCK).len();
-            let mut catalog = self.catalog.lock_last();
-            let Ok(id) = catalog.add(last, header, header_bytes, checkpoint, *name) else { break };
-            last = id;
-            planned.push(Planned { number, link, node: catalog.index.reference(id) });
+        let is_full = matches!(written.stop, Some(Stop::Full));
+        if found_no_space(&written) || is_full && self.catalog.lock_last().has_ceiling() {
+            written.stop = Some(Error::DiskFull(self.files.root().to_owned()).into());
         }
-        let refused = known + planned.len() < chain.links.len()
-            && self.catalog.lock_last().index.is_live(last);
-
-        let swept = self.sweep(&mut self.folder.lock());
-        let written = self.write_records(&planned, source);
-        let mut catalog = self.catalog.lock_last();
-        let links = known
-            + planned
-                .iter()
-                .take_while(|record| catalog.index.resolve(record.node).is_some())
-                .count();
-        // Records that were not written must give their room back at once.
-        match catalog.index.last_live(last) {
-            Some(live) => {
-                catalog.index.move_pin(last, live);
-                catalog.keep_open(live, since);
-            }
-            None => catalog.index.unpin(last),
-        }
-        swept
-            .and(written)
-            .map(|()| if refused { Written::Full(links) } else { Written::Links(links) })
+        written
     }
 
-    /// Writes the records side by side. They are put in place in order, so none is ever an orphan.
-    fn write_records(&self, planned: &[Planned<'_>], source: &dyn Source) -> Result<()> {
-        let (next, committed, turn) = (AtomicUsize::new(0), Mutex::new(0), Condvar::new());
-        let work = || {
-            let mut result = Ok(());
-            loop {
-                let place = next.fetch_add(1, Ordering::Relaxed);
-                let Some(record) = planned.get(place) else { return result };
-                let incoming = self.write_incoming(record, source);
-                let mut committed = committed.lock();
-                turn.wait_while(&mut committed, |committed| *committed != place);
-                result = result.and(self.commit(record, incoming));
-                *committed += 1;
-                turn.notify_all();
-            }
+    fn try_writing(&self, chain: &Chain, source: &dyn Source) -> Written {
+        let followed = self.claim_folder().map_err(Stop::from).and_then(|()| self.follow(chain));
+        let (mut progress, since) = match followed {
+            Ok(followed) => followed,
+            Err(stop) => return stop.into(),
         };
-        let bytes: u64 = planned.iter().map(|record| record.link.header.payload_bytes).sum();
-        thread::scope(|threads| {
-            let spawn = |_| thread::Builder::new().spawn_scoped(threads, work).ok();
-            let helpers: Vec<_> =
-                (1..MOST_WRITERS.min(1 + bytes / BYTES_A_WRITER)).filter_map(spawn).collect();
-            let ours = work();
-            helpers
+        let known = progress.admitted;
+        let chosen = self.limiter.lock().choose(chain, known, self.plan.layout.needs_checkpoint());
+        self.write_batches(chain, known + chosen, source, &mut progress);
+        let Progress { last, mut written, .. } = progress;
+        if written.links < chain.links.len() {
+            written.stop.get_or_insert(Stop::Limit);
+        }
+        self.catalog.lock_last().finish(chain, last, since);
+        if let Err(error) = self.with_folder(|folder| self.sweep(folder)) {
+            written.stop.get_or_insert(error.into());
+        }
+        written
+    }
+
+    /// Passes over the links that the tier has, once their files are seen to be there. Also returns
+    /// since when the prompt has been open.
+    fn follow(&self, chain: &Chain) -> Result<(Progress, Instant), Stop> {
+        loop {
+            let mut catalog = self.catalog.lock_last();
+            while catalog.close_overdue() {
+                catalog.pause();
+            }
+            let (mut last, since) = catalog.open(chain).ok_or(Stop::Orphaned)?;
+            let (mut known, mut runs) =
+                (0, Vec::from_iter(catalog.place(last).map(|place| place.run)));
+            while let Some(Link { header, .. }) = chain.links.get(known)
+                && let Some(child) = catalog.index.child(last, &header.key())
+            {
+                // A checkpoint that has gained its logits replaces the one without.
+                if catalog.index.checkpoint(child).is_some_and(|old| header.has_planes_beyond(old))
+                {
+                    catalog.index.discard(child);
+                    break;
+                }
+                catalog.index.move_pin(last, child);
+                runs.extend(
+                    catalog
+                        .place(child)
+                        .map(|place| place.run)
+                        .filter(|run| runs.last() != Some(run)),
+                );
+                (known, last) = (known + 1, child);
+                catalog.pause();
+            }
+            let files: Vec<_> = runs
                 .into_iter()
-                .map(|helper| helper.join().expect("a disk writer panicked"))
-                .fold(ours, Result::and)
-        })
+                .filter_map(|id| Some((id, catalog.runs.get(id)?.file.clone())))
+                .collect();
+            drop(catalog);
+
+            let was_cut = files.into_iter().any(|(run, file)| {
+                let len = match self.files.path(&file).metadata() {
+                    Ok(metadata) => metadata.len(),
+                    Err(error) if error.kind() == ErrorKind::NotFound => 0,
+                    Err(_) => return false,
+                };
+                self.catalog.lock_last().cut(run, len)
+            });
+            if !was_cut {
+                let written = Written { links: known, ..Written::default() };
+                return Ok((Progress { last, admitted: known, written }, since));
+            }
+            self.catalog.lock_last().index.unpin(last);
+        }
     }
 
-    fn is_wanted(&self, record: &Planned<'_>) -> bool {
-        self.catalog.lock_last().index.resolve(record.node).is_some()
-    }
-
-    /// Writes one record under a temporary name. `None` if its entry has gone or is damaged.
-    fn write_incoming(
+    /// Writes the links up to `end`. Batches are committed in order, so none is ever an orphan.
+    fn write_batches(
         &self,
-        record: &Planned<'_>,
+        chain: &Chain,
+        end: usize,
         source: &dyn Source,
-    ) -> Result<Option<Incoming>> {
-        if !self.is_wanted(record) {
-            return Ok(None);
-        }
-        let mut incoming =
-            self.files.create(&record.link.name, record.link.header.encode(BLOCK))?;
-        let sound = source.read(record.number, &mut |bytes| incoming.append(bytes))?;
-        // An entry of no bytes still has its header to write.
-        incoming.append(&[])?;
-        Ok(sound.then_some(incoming))
-    }
-
-    /// Puts a written record in place, or discards its entry and all that follow it.
-    fn commit(&self, record: &Planned<'_>, incoming: Result<Option<Incoming>>) -> Result<()> {
-        let mut folder = self.folder.lock();
-        let swept = self.sweep(&mut folder);
-        let placed = incoming.and_then(|incoming| {
-            incoming
-                .filter(|_| self.is_wanted(record))
-                .map(|incoming| folder.commit(incoming))
-                .transpose()
+        progress: &mut Progress,
+    ) {
+        let links = &chain.links[progress.admitted..end];
+        let bytes: u64 = links.iter().map(|link| link.header.plain_bytes).sum();
+        let batch_bytes = (bytes / WRITERS as u64).clamp(SMALL_BATCH, LARGE_BATCH);
+        // Loads hold a write back for as long as it would take at 1 GB/s, so it is never starved.
+        let patience = Duration::from_nanos(bytes.min(batch_bytes));
+        thread::scope(|threads| {
+            let (mut writing, mut refusal) = (VecDeque::new(), None);
+            let commit_beyond = |most: usize, writing: &mut VecDeque<_>, written: &mut Written| {
+                while writing.len() > most {
+                    let first: thread::ScopedJoinHandle<'_, Batch> =
+                        writing.pop_front().expect("it has some");
+                    self.commit(first.join().expect("a disk writer panicked"), written);
+                }
+            };
+            while progress.admitted < end && refusal.is_none() {
+                let others = if self.loads.outlast(patience) { 0 } else { WRITERS - 1 };
+                commit_beyond(others, &mut writing, &mut progress.written);
+                if progress.written.stop.is_some() {
+                    break;
+                }
+                let links = chain.batch_from(progress.admitted, batch_bytes);
+                let (links, may_append) = (links.start..links.end.min(end), writing.is_empty());
+                let batch;
+                (batch, refusal) = match self.admit(chain, links, source, may_append, progress) {
+                    Ok((batch, refusal)) => (batch, refusal),
+                    Err(stop) => {
+                        refusal = Some(stop);
+                        break;
+                    }
+                };
+                if writing.is_empty() && progress.admitted == end {
+                    self.commit(batch.write_payloads(), &mut progress.written);
+                    break;
+                }
+                match thread::Builder::new().spawn_scoped(threads, || batch.write_payloads()) {
+                    Ok(thread) => writing.push_back(thread),
+                    Err(error) => refusal = Some(Error::io("start a thread")(error).into()),
+                }
+            }
+            commit_beyond(0, &mut writing, &mut progress.written);
+            progress.written.stop = progress.written.stop.take().or(refusal);
         });
-        let index = &mut self.catalog.lock_last().index;
-        match placed {
-            Ok(Some(())) => _ = index.publish(record.node, record.link.header.checksum),
-            _ => index.discard(record.node.id()),
-        }
-        placed.and(swept)
     }
+}
+
+fn found_no_space(written: &Written) -> bool {
+    matches!(&written.stop, Some(Stop::Failed(Error::Io { cause, .. }))
+        if matches!(cause.kind(), ErrorKind::StorageFull | ErrorKind::QuotaExceeded))
 }

@@ -227,6 +227,15 @@ impl Policy for Adaptive {
         Some(victim)
     }
 
+    fn resize(&mut self, pages: usize) {
+        self.duel.capacity = pages as u64;
+    }
+
+    fn chance(&self, id: NodeId) -> Option<f32> {
+        let class = self.marks.get(id)?.class;
+        class.is_set().then(|| self.survival.chance(class))
+    }
+
     fn forget(&mut self, step: Step, depth: usize) {
         let Mark { run, class, .. } = std::mem::take(&mut self.marks.grow_to(step.id)[0]);
         if class.is_set() {

@@ -53,6 +53,10 @@ impl Segmented {
 }
 
 impl Policy for Segmented {
+    fn resize(&mut self, pages: usize) {
+        self.most_protected = Self::new(pages).most_protected;
+    }
+
     fn visit(&mut self, visit: &Visit<'_>) {
         self.visits += 1;
         let mut count = 0;

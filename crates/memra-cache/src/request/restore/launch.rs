@@ -38,15 +38,14 @@ impl RestoreBatch<'_> {
             requests.into_iter().map(|request| (request.guard, request.landing)).unzip();
         let verdicts: Vec<_> = landings.iter().map(|landing| landing.verdict.clone()).collect();
         let (tiers, rules) = (runtime.tiers.clone(), runtime.rules);
-        let job =
-            runtime.jobs.start(&runtime.tiers.devices, flight, Vec::new(), move |checksums| {
-                let mut checksums = checksums.as_deref();
-                for landing in landings {
-                    let ours =
-                        checksums.as_mut().and_then(|rest| rest.split_off(..landing.entries.len()));
-                    landing.land(&tiers, &rules, ours);
-                }
-            });
+        let job = runtime.jobs.start(&runtime.tiers.devices, flight, Vec::new(), move |landed| {
+            let mut checksums = landed.as_ref().map(|landed| &landed.checksums[..]);
+            for landing in landings {
+                let ours =
+                    checksums.as_mut().and_then(|rest| rest.split_off(..landing.entries.len()));
+                landing.land(&tiers, &rules, ours);
+            }
+        });
         verdicts.iter().for_each(|verdict| _ = verdict.job.set(job.clone()));
         guards.into_iter().flatten().for_each(|guard| runtime.guards.add(guard));
         Ok((

@@ -11,7 +11,7 @@ use crate::memory::{Access, EngineSide};
 use crate::model::Prompt;
 use crate::request::Runtime;
 use crate::request::cursor::Cursor;
-use crate::tiering::{Pin, Spillers, Tiers};
+use crate::tiering::{Growth, Pin, Spillers, Tiers};
 
 /// How many pages a store adds, or follows down the tree, before it lets a waiting lookup in.
 const NEW_PAGES_A_STEP: usize = 8;
@@ -152,6 +152,16 @@ impl Runtime {
 }
 
 impl Draft {
+    /// Gives back the frames that its packed entries did not need.
+    pub(super) fn shrink(&self, tiers: &Tiers, sizes: &mut impl Iterator<Item = u64>) {
+        let mut index = None;
+        for entry in self.fresh.iter().filter(|entry| entry.packed.is_reserved) {
+            let index = index.get_or_insert_with(|| tiers.lock_last());
+            index.shrink(entry.node, &entry.frames, entry.packed.settled(sizes));
+            index.pause();
+        }
+    }
+
     pub(super) fn publish(
         self,
         tiers: &Tiers,
@@ -173,8 +183,8 @@ impl Draft {
         let last = index.reference(last);
         drop(index);
         if let Some(known) = self.spill_from.filter(|_| tokens > 0) {
-            let fresh = self.fresh.iter().rev().map(|entry| entry.node);
-            spillers.spill(std::iter::once(last).chain(fresh).chain([known]));
+            let fresh = || self.fresh.iter().map(|entry| entry.node).collect();
+            spillers.spill(|| Growth { known, fresh: fresh(), last });
         }
         tracing::debug!(tokens, new_entries, "a store landed");
         Stored { tokens, checkpoint: checkpoint.is_some(), new_entries }

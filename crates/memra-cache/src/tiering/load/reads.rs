@@ -9,22 +9,24 @@ use memra_pinned::Checksum;
 use parking_lot::Mutex;
 
 use super::Progress;
-use super::threads::{Expires, THREADS, Task};
-use crate::backend::{Records, Wanted};
+use super::threads::{Expires, Task};
+use crate::backend::{Record, Records, Wanted};
 use crate::error::Result;
-use crate::format::Name;
+use crate::format::Payload;
 use crate::index::{Batches, Entry, Index, NodeRef};
 use crate::tiering::{Pin, Tiers};
 
 /// The most that a thread reads before the next load has its turn.
 const TURN_BYTES: u64 = 8 << 20;
 const TURN_ENTRIES: usize = 256;
+/// A short load is split into this many turns, so that they are read side by side.
+const FEWEST_TURNS: usize = 4;
 
 pub(super) struct Reads {
     tiers: Weak<Tiers>,
     progress: Weak<Progress>,
     records: Arc<dyn Records>,
-    entries: Vec<(Name, Entry)>,
+    entries: Vec<(Record, Entry)>,
     /// For each entry, once it is known: the checksum that it came with, or `None` if it will not come.
     outcomes: Vec<OnceLock<Option<Checksum>>>,
     deadline: Instant,
@@ -69,18 +71,18 @@ impl Reads {
         tiers: &Arc<Tiers>,
         progress: &Arc<Progress>,
         records: Arc<dyn Records>,
-        entries: Vec<(Name, Entry)>,
+        entries: Vec<(Record, Entry)>,
         deadline: Instant,
     ) -> Arc<Self> {
         let in_a_turn = (TURN_BYTES / tiers.memory.layout.page_bytes().max(1)) as usize;
-        let kept = entries.last().and_then(|(last, _)| records.clone().keep(last));
+        let kept = entries.last().and_then(|(last, _)| records.clone().keep(&last.name));
         let reads = Arc::new(Self {
             tiers: Arc::downgrade(tiers),
             progress: Arc::downgrade(progress),
             records,
             outcomes: entries.iter().map(|_| OnceLock::new()).collect(),
             deadline,
-            per_turn: in_a_turn.min(entries.len().div_ceil(THREADS)).clamp(1, TURN_ENTRIES),
+            per_turn: in_a_turn.min(entries.len().div_ceil(FEWEST_TURNS)).clamp(1, TURN_ENTRIES),
             next: AtomicUsize::new(0),
             unsettled: AtomicUsize::new(entries.len()),
             kept: Mutex::new(kept.into_iter().collect()),
@@ -95,9 +97,9 @@ impl Reads {
     /// Reads the entries in `places` that are still wanted.
     fn read(&self, tiers: &Arc<Tiers>, places: std::ops::Range<usize>) {
         let mut index = tiers.lock_last();
-        let is_wanted = |(_, entry): &&(Name, Entry)| index.resolve(entry.node).is_some();
+        let is_wanted = |(_, entry): &&(Record, Entry)| index.resolve(entry.node).is_some();
         let entries: Vec<_> = self.entries[places.clone()].iter().take_while(is_wanted).collect();
-        let pin = entries.last().map(|(_, entry)| tiers.pin(&mut index, entry.node.id()));
+        let mut pin = entries.last().map(|(_, entry)| tiers.pin(&mut index, entry.node.id()));
         drop(index);
 
         let (mut moves, mut next) = (Batches::default(), places.start);
@@ -106,34 +108,65 @@ impl Reads {
             let Some(open) = tiers.enter().filter(|_| !entries.is_empty()) else { return Ok(()) };
             tiers.finish_moves(&moves)?;
             drop(open);
-            let wanted = entries.iter().map(|(name, entry)| Wanted {
-                name: *name,
-                checkpoint: entry.checkpoint.as_deref(),
-                // SAFETY: the frames are pinned and this read's alone, now that the moves have run.
-                memory: unsafe { tiers.memory.locate_entry(entry).slices() },
-            });
-            self.records.read(&mut wanted.collect::<Vec<_>>(), self.deadline, &mut |checksum| {
-                self.settle(tiers, next..next + 1, Some(checksum), None);
-                next += 1;
-            })
+            // SAFETY: the frames are pinned and this read's alone, now that the moves have run.
+            let frames = |entry| unsafe { tiers.memory.locate_entry(entry).slices() };
+            let mut arrive = |checksums: &[Checksum]| {
+                let arrived = next..next + checksums.len();
+                next = arrived.end;
+                // Whoever sees the last of them arrive finds nothing of this read still pinned.
+                self.settle(
+                    tiers,
+                    arrived,
+                    checksums,
+                    None,
+                    pin.take_if(|_| next == places.start + entries.len()),
+                );
+            };
+            let is_kept = |(record, entry): &(Record, Entry)| record.packed == entry.packed;
+            for alike in entries.chunk_by(|a, b| is_kept(a) && is_kept(b)) {
+                if is_kept(alike[0]) {
+                    let wanted = alike
+                        .iter()
+                        .map(|(record, entry)| Wanted { record, memory: frames(entry) });
+                    self.records.read(
+                        &mut wanted.collect::<Vec<_>>(),
+                        self.deadline,
+                        &mut arrive,
+                    )?;
+                    continue;
+                }
+                // Another cache packed it, and this one keeps such entries plain.
+                let (record, entry) = alike[0];
+                let (mut stored, mut checksums) =
+                    (vec![0; record.packed.stored_bytes(0) as usize], Vec::new());
+                let wanted = Wanted { record, memory: vec![&mut stored] };
+                self.records
+                    .read(&mut [wanted], self.deadline, &mut |sums| checksums.extend(sums))?;
+                let shape = tiers.memory.shape(entry.checkpoint.as_deref());
+                Payload::new(shape, &record.packed, vec![&stored]).unpack_into(&mut frames(entry));
+                arrive(&checksums);
+            }
+            Ok(())
         };
         let failure = read().err();
-        self.settle(tiers, next..places.end, None, failure.as_ref().map(|error| error as _));
-        drop(pin);
+        self.settle(tiers, next..places.end, &[], failure.as_ref().map(|error| error as _), pin);
     }
 
-    /// Publishes or discards those of `places` that have not been, and wakes whoever waits.
+    /// Publishes those of `places` that have `checksums` and discards the others, unless they have
+    /// been settled already, and wakes whoever waits.
     fn settle(
         &self,
         tiers: &Tiers,
         places: std::ops::Range<usize>,
-        checksum: Option<Checksum>,
+        checksums: &[Checksum],
         cause: Option<&dyn fmt::Display>,
+        pin: Option<Pin>,
     ) {
         let Some(progress) = self.progress.upgrade().filter(|_| !places.is_empty()) else { return };
         let (mut index, mut cause, mut kept) = (tiers.lock_last(), cause, Vec::new());
-        for place in places.filter(|&place| self.outcomes[place].get().is_none()) {
-            let entry = &self.entries[place].1;
+        for place in places.clone().filter(|&place| self.outcomes[place].get().is_none()) {
+            let (entry, checksum) =
+                (&self.entries[place].1, checksums.get(place - places.start).copied());
             let arrived = checksum.filter(|&checksum| index.publish(entry.node, checksum));
             if arrived.is_none() {
                 give_up(&mut index, entry, &mut cause);
@@ -144,6 +177,7 @@ impl Reads {
                 kept = std::mem::take(&mut *self.kept.lock());
             }
         }
+        pin.into_iter().for_each(|pin| pin.release(&mut index));
         drop((index, kept));
         progress.signal.notify();
     }
@@ -175,7 +209,7 @@ impl Task for Reads {
 impl Expires for Reads {
     fn expire(&self) {
         if let Some(tiers) = self.tiers.upgrade() {
-            self.settle(&tiers, 0..self.entries.len(), None, Some(&"it did not end in time"));
+            self.settle(&tiers, 0..self.entries.len(), &[], Some(&"it did not end in time"), None);
         }
     }
 }

@@ -6,6 +6,7 @@
 use std::collections::BTreeMap;
 use std::collections::hash_map::{Entry, HashMap};
 use std::io;
+use std::net::{IpAddr, ToSocketAddrs};
 use std::time::{Duration, Instant};
 
 use redis::{Client, Cmd, Connection, ConnectionAddr, RedisResult, Value, cmd};
@@ -23,6 +24,10 @@ pub(super) struct Link {
     connections: HashMap<Node, Connection>,
     /// Who has the slots from each number on. It is empty until a cluster shows by redirecting.
     owners: BTreeMap<u16, Node>,
+    /// The hosts of the URLs that use TLS.
+    known_hosts: Vec<String>,
+    /// The host name that each node announces.
+    host_names: HashMap<(String, u16), String>,
 }
 
 /// A command, by its place in the batch, and whether it follows an `ASK` redirection.
@@ -30,8 +35,14 @@ type Errand = (usize, bool);
 
 impl Link {
     /// Waits for a sign of life, since the system accepts connections for a server that has hung.
-    pub(super) fn connect(seed: Client, deadline: Instant) -> RedisResult<Self> {
-        let mut link = Self { seed, connections: HashMap::new(), owners: BTreeMap::new() };
+    pub(super) fn connect(seed: Client, urls: &[String], deadline: Instant) -> RedisResult<Self> {
+        let host = |url: &String| match Client::open(&**url).ok()?.get_connection_info().addr() {
+            ConnectionAddr::TcpTls { host, .. } => Some(host.clone()),
+            _ => None,
+        };
+        let (connections, owners, host_names) = Default::default();
+        let known_hosts = urls.iter().filter_map(host).collect();
+        let mut link = Self { seed, connections, owners, known_hosts, host_names };
         link.ask_seed(&cmd("PING"), deadline)?;
         Ok(link)
     }
@@ -47,8 +58,8 @@ impl Link {
         for (place, (key, _)) in commands.iter().enumerate() {
             round.entry(self.owner(key)).or_default().push((place, false));
         }
-        let mut moved = false;
         for redirections in 0..=MOST_REDIRECTIONS {
+            let mut needs_map = false;
             for (node, errands) in &round {
                 let mut packed = Vec::new();
                 for &(place, asking) in errands {
@@ -75,14 +86,15 @@ impl Link {
                             });
                             let asked = error.code() == Some("ASK");
                             round.entry(target.ok_or(error)?).or_default().push((place, asked));
-                            moved |= !asked;
+                            needs_map |= !asked || self.owners.is_empty();
                         }
                     }
                 }
             }
-        }
-        if moved {
-            self.learn_owners(deadline)?;
+            // The map comes first, since it has the names that the nodes' certificates need.
+            if needs_map {
+                self.learn_owners(deadline)?;
+            }
         }
         Ok(replies)
     }
@@ -98,12 +110,17 @@ impl Link {
         let answer = self.ask_seed(cmd("CLUSTER").arg("SLOTS"), deadline)?;
         let owner = |range: &Value| {
             let [Value::Int(first), _, primary, ..] = range.as_sequence()? else { return None };
-            let [host, Value::Int(port), ..] = primary.as_sequence()? else { return None };
-            let host =
-                if let Value::BulkString(host) = host { str::from_utf8(host).ok()? } else { "" };
-            Some(((*first).try_into().ok()?, self.node(host, (*port).try_into().ok()?, &None)))
+            let [host, Value::Int(port), rest @ ..] = primary.as_sequence()? else { return None };
+            let node = self.node(text(host).unwrap_or(""), (*port).try_into().ok()?, &None);
+            let details = rest.get(1).and_then(Value::as_map_iter).into_iter().flatten();
+            let mut names = details.filter(|(key, _)| text(key) == Some("hostname"));
+            let name = names.find_map(|(_, name)| text(name)).filter(|name| !name.is_empty());
+            Some(((*first).try_into().ok()?, node, name.map(str::to_owned)))
         };
-        self.owners = answer.as_sequence().unwrap_or_default().iter().filter_map(owner).collect();
+        let ranges: Vec<_> =
+            answer.as_sequence().unwrap_or_default().iter().filter_map(owner).collect();
+        self.owners = ranges.iter().map(|(first, node, _)| (*first, node.clone())).collect();
+        self.host_names.extend(ranges.into_iter().filter_map(|(_, node, name)| node.zip(name)));
         Ok(())
     }
 
@@ -120,7 +137,7 @@ impl Link {
     }
 
     /// A refusal is an answer like any other.
-    fn ask_seed(&mut self, question: &Cmd, deadline: Instant) -> RedisResult<Value> {
+    pub(super) fn ask_seed(&mut self, question: &Cmd, deadline: Instant) -> RedisResult<Value> {
         self.send(&None, &question.get_packed_command(), deadline)?;
         self.receive(&None, deadline)
     }
@@ -128,6 +145,8 @@ impl Link {
     fn send(&mut self, node: &Node, packed: &[u8], deadline: Instant) -> RedisResult<()> {
         let connection = self.connection(node, deadline)?;
         connection.set_write_timeout(Some(time_left(deadline)?))?;
+        // With TLS the first write reads too, for the handshake.
+        connection.set_read_timeout(Some(time_left(deadline)?))?;
         connection.send_packed_command(packed)
     }
 
@@ -145,17 +164,34 @@ impl Link {
         };
         let settings = self.seed.get_connection_info().clone();
         let mut address = settings.addr().clone();
-        if let (
-            Some(node),
-            ConnectionAddr::Tcp(host, port) | ConnectionAddr::TcpTls { host, port, .. },
-        ) = (node, &mut address)
-        {
-            (*host, *port) = node.clone();
+        match (node, &mut address) {
+            (Some(node), ConnectionAddr::Tcp(host, port)) => (*host, *port) = node.clone(),
+            (Some(node), ConnectionAddr::TcpTls { host, port, .. }) => {
+                let name =
+                    self.host_names.get(node).or_else(|| host_at(&node.0, &self.known_hosts));
+                (*host, *port) = (name.unwrap_or(&node.0).clone(), node.1);
+            }
+            _ => {}
         }
         // The client would name itself in two commands, and wait out the timeout for each.
         let greeting = settings.redis_settings().clone().set_skip_set_lib_name();
         let client = Client::open(settings.set_addr(address).set_redis_settings(greeting))?;
         Ok(vacant.insert(client.get_connection_with_timeout(time_left(deadline)?)?))
+    }
+}
+
+/// The one of `hosts` that has this address.
+fn host_at<'a>(address: &str, hosts: &'a [String]) -> Option<&'a String> {
+    let address: IpAddr = address.parse().ok()?;
+    let addresses = |host: &str| (host, 0).to_socket_addrs().into_iter().flatten();
+    hosts.iter().find(|host| addresses(host).any(|its| its.ip() == address))
+}
+
+pub(super) fn text(value: &Value) -> Option<&str> {
+    match value {
+        Value::BulkString(bytes) => str::from_utf8(bytes).ok(),
+        Value::VerbatimString { text, .. } => Some(text),
+        _ => None,
     }
 }
 

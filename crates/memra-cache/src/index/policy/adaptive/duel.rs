@@ -17,7 +17,7 @@ const TO_BE_THROWN_OUT: f64 = -2.5;
 
 #[derive(Debug)]
 pub(super) struct Duel {
-    capacity: u64,
+    pub(super) capacity: u64,
     held: [u64; 2],
     /// LRU has nothing of runs before this.
     oldest: u64,

@@ -95,6 +95,12 @@ impl Survival {
         best
     }
 
+    /// The chance that an entry is ever reused.
+    pub(super) fn chance(&self, class: Class) -> f32 {
+        let rates = self.factor(class).into_iter().zip(self.accrued[AGES]);
+        1.0 - (-rates.map(|(factor, accrued)| factor * accrued).sum::<f32>()).exp()
+    }
+
     /// Reads a few more runs, and refits at the end of the history.
     pub(super) fn study(&mut self, history: &History, now: u64) {
         self.next_run = self.next_run.max(history.numbers().start);

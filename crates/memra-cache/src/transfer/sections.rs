@@ -1,0 +1,60 @@
+//! Lists entries whose host copy is packed: a section for each of their parts.
+
+use std::ops::Range;
+
+use memra_pinned::{Direction, Section};
+
+use super::Launch;
+use crate::error::Result;
+use crate::memory::Located;
+use crate::model::{Packed, Shape};
+
+/// An entry's copy in pinned memory.
+#[derive(Clone, Copy)]
+pub(crate) struct HostCopy<'a> {
+    pub(crate) shape: &'a Shape,
+    pub(crate) packed: &'a Packed,
+    /// Where its stored bytes are.
+    pub(crate) located: &'a Located,
+}
+
+impl Launch<'_> {
+    /// Moves what `list` lists of an entry to or from its `host` copy, packing or unpacking it if need
+    /// be. `list` is given a range of the entry's plain bytes, and where to suppose that they are.
+    pub(crate) fn with_host_copy(
+        &mut self,
+        slot: usize,
+        host: HostCopy<'_>,
+        direction: Direction,
+        mut list: impl FnMut(&mut Self, Range<u64>, &Located) -> Result<()>,
+    ) -> Result<()> {
+        let HostCopy { shape, packed, located } = host;
+        if packed.is_plain() {
+            return list(self, 0..shape.bytes, located);
+        }
+        // A section's pieces have only their device's side.
+        let (nowhere, mut offset) = (Located::contiguous(0..shape.bytes, 0), 0);
+        for (part, &size) in shape.parts.iter().zip(packed.sizes()) {
+            let stretches = located.within(offset..offset + size);
+            let spans: Vec<_> =
+                stretches.map(|stretch| stretch.address..stretch.address + stretch.bytes).collect();
+            offset += size;
+            self.section = Some(Vec::new());
+            let listed = list(self, part.bytes.clone(), &nowhere);
+            let pieces = self.section.take().unwrap_or_default();
+            listed?;
+            let section = Section { page: slot, positions: part.bytes.clone(), spans: &spans };
+            let transfer = &mut self.transfers[part.shard];
+            if direction == Direction::Download {
+                // SAFETY: see the type's comment.
+                unsafe { transfer.pack(section, &pieces)? };
+                self.packed_on.push(part.shard);
+            } else if !pieces.is_empty() {
+                // SAFETY: as above.
+                unsafe { transfer.unpack(section, &pieces)? };
+                self.uploads = true;
+            }
+        }
+        Ok(())
+    }
+}
