@@ -30,9 +30,10 @@ pub(crate) fn run(Options { folder }: &Options, verify: bool, out: &mut impl Wri
     let (pages, checkpoints) = (count(report.pages), count(report.checkpoints));
     writeln!(
         out,
-        "{}: format {}, {pages} pages and {checkpoints} checkpoints in {total}",
+        "{}: format {}, {pages} pages and {checkpoints} checkpoints in {total} ({} plain)",
         folder.display(),
-        report.format
+        report.format,
+        bytes(report.plain_bytes)
     )?;
     // Quoted, so that a name cannot pass for output or move the cursor.
     list(

@@ -41,6 +41,8 @@ fn main() -> ExitCode {
     };
     match result.and_then(|()| Ok(out.flush()?)) {
         Ok(()) => ExitCode::SUCCESS,
+        // The reader has left, as `head` does, and wants no message.
+        Err(error) if error.downcast_ref().is_some_and(is_broken_pipe) => ExitCode::FAILURE,
         Err(error) => {
             eprintln!("memra-cache: {error:#}");
             ExitCode::FAILURE
@@ -74,6 +76,10 @@ impl Policy {
     fn name(self) -> String {
         format!("{self:?}").to_lowercase()
     }
+}
+
+fn is_broken_pipe(error: &std::io::Error) -> bool {
+    error.kind() == std::io::ErrorKind::BrokenPipe
 }
 
 fn percent(part: u64, whole: u64) -> f64 {

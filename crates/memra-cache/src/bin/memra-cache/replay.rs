@@ -14,7 +14,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail, ensure};
-use memra_cache::{Cache, Model, RedisStore, RemoteStore, Tier};
+use memra_cache::{Cache, Error, Model, RedisStore, RemoteStore, Tier, WriteLimit};
 use memra_core::Device;
 
 use crate::model_config::{ModelFlags, charged_token_bytes};
@@ -25,6 +25,7 @@ use planes::Planes;
 use report::Report;
 
 const DEFAULT_TOKEN_BYTES: u64 = 256;
+const WRITE_PERIOD: Duration = Duration::from_secs(600);
 /// A longer reply is cut to this many tokens.
 const LONGEST_REPLY: usize = 1 << 20;
 /// How often a long run says how far it has come, where there is no terminal to draw a bar on.
@@ -65,6 +66,12 @@ pub(crate) struct Options {
     /// The disk tier's budget.
     #[arg(long, value_name = "SIZE", value_parser = size::parse, default_value = "4GiB", requires = "disk")]
     disk_cache: u64,
+    /// The most that the disk tier may write in any ten minutes of the trace.
+    #[arg(long, value_name = "SIZE", value_parser = size::parse, requires = "disk")]
+    disk_write_limit: Option<u64>,
+    /// Spend that limit on prompts chosen at random, to compare with the policy's choice.
+    #[arg(long, requires = "disk_write_limit")]
+    admit_at_random: bool,
     /// Share entries through Valkey or Redis, such as redis://localhost:6379.
     #[arg(long, value_name = "URL")]
     remote: Option<String>,
@@ -122,11 +129,21 @@ pub(crate) fn run(options: &Options, out: &mut impl Write) -> Result<()> {
     if let Some(folder) = &options.disk {
         builder = builder.disk(folder, options.disk_cache);
     }
+    if let Some(limit) = options.disk_write_limit.map(|bytes| WriteLimit::new(bytes, WRITE_PERIOD))
+    {
+        builder = builder.disk_write_limit(if options.admit_at_random {
+            limit.at_random()
+        } else {
+            limit
+        });
+    }
     if let Some(url) = &options.remote {
         let store = RedisStore::new(url)?;
         // From here on its failures are only counted.
         if let Err(error) = store.touch(&["memra:"], Instant::now() + engine::REMOTE_TIMEOUT) {
             eprintln!("memra-cache: {error}");
+        } else if let Ok(Some(advice)) = store.advice(engine::REMOTE_TIMEOUT) {
+            eprintln!("memra-cache: {advice}");
         }
         builder = builder.remote(store).io_timeout(engine::REMOTE_TIMEOUT);
     }
@@ -179,7 +196,7 @@ pub(crate) fn run(options: &Options, out: &mut impl Write) -> Result<()> {
     let flushed = cache.flush();
     bar.finish_and_clear();
     match flushed {
-        Err(error @ (memra_cache::Error::Unwritten { .. } | memra_cache::Error::Io { .. })) => {
+        Err(error @ (Error::Unwritten { .. } | Error::DiskFull(_) | Error::Io { .. })) => {
             eprintln!("memra-cache: {error}")
         }
         other => other?,

@@ -1,6 +1,6 @@
 use std::fmt;
 
-use memra_cache::{Stats, Tier};
+use memra_cache::{Stats, Tier, TierStats};
 use serde_json::{Map, Value, json};
 
 use super::Options;
@@ -28,7 +28,7 @@ pub(super) struct Report<'a> {
 
 impl Report<'_> {
     pub(super) fn to_json(&self) -> Value {
-        let by_tier = |figure: fn(&memra_cache::TierStats) -> u64| -> Map<String, Value> {
+        let by_tier = |figure: fn(&TierStats) -> u64| -> Map<String, Value> {
             Tier::ALL
                 .iter()
                 .map(|&tier| (tier.to_string(), figure(self.stats.tier(tier)).into()))
@@ -46,6 +46,8 @@ impl Report<'_> {
             "hit_tokens_by_tier": by_tier(|tier| tier.hit_tokens),
             "evictions_by_tier": by_tier(|tier| tier.evictions),
             "errors_by_tier": by_tier(|tier| tier.errors),
+            "written_bytes_by_tier": by_tier(|tier| tier.written_bytes),
+            "skipped_by_tier": by_tier(|tier| skipped(tier).iter().sum()),
             "promotions": self.stats.promotions,
             "demotions": self.stats.demotions,
             "checksum_failures": self.stats.checksum_failures,
@@ -60,6 +62,10 @@ impl Report<'_> {
         }
         report
     }
+}
+
+fn skipped(TierStats { skipped, .. }: &TierStats) -> [u64; 4] {
+    [skipped.behind, skipped.full, skipped.limit, skipped.failed]
 }
 
 impl fmt::Display for Report<'_> {
@@ -130,6 +136,17 @@ impl fmt::Display for Report<'_> {
                 "{} prompts were longer than the pool, and were cut to fit it",
                 count(self.cut_requests)
             )?;
+        }
+        for (tier, figures) in [Tier::Disk, Tier::Remote].map(|tier| (tier, stats.tier(tier))) {
+            if figures.written_bytes > 0 {
+                writeln!(f, "{} were written to the {tier} tier", bytes(figures.written_bytes))?;
+            }
+            let causes = ["it was behind", "it was full", "of its write limit", "writes failed"];
+            for (entries, cause) in
+                skipped(figures).into_iter().zip(causes).filter(|&(entries, _)| entries > 0)
+            {
+                writeln!(f, "The {tier} tier skipped {} entries because {cause}", count(entries))?;
+            }
         }
         for &tier in Tier::ALL.iter().filter(|&&tier| stats.tier(tier).errors > 0) {
             writeln!(
