@@ -3,9 +3,10 @@
 mod busy;
 mod capacity;
 mod compute;
+mod disk;
 mod engine;
 mod lookups;
-mod lower;
+mod remote;
 mod steps;
 mod transfers;
 
@@ -30,10 +31,19 @@ pub(crate) fn run(bench: &Bench) {
     bench.on_gpu("restore-hybrid", transfers::restore_hybrid);
     bench.on_gpu("compute-beside-restore", |gpu| compute::beside_restore(bench, gpu));
     bench.on_cpu("packed-capacity", || capacity::full_host(&Sample::of(bench)?));
-    bench.on_cpu("spill-disk", lower::spill_disk);
-    bench.on_cpu("restore-disk", lower::restore_disk);
-    bench.on_cpu("restore-remote", lower::restore_remote);
-    bench.on_cpu("reopen-growth", lower::reopen_growth);
+    bench.on_cpu("spill-disk", || disk::spill(disk::LARGE));
+    bench.on_cpu("spill-disk/small", || disk::spill(disk::SMALL));
+    bench.on_cpu("restore-disk", || disk::restore(bench, "restore-disk", disk::LARGE, None));
+    bench.on_cpu("restore-disk/small", || {
+        disk::restore(bench, "restore-disk/small", disk::SMALL, None)
+    });
+    bench.on_cpu("restore-disk/fast", || {
+        disk::restore(bench, "restore-disk/fast", disk::LARGE, Some("/dev/shm"))
+    });
+    bench.on_cpu("reopen-growth", disk::reopen_growth);
+    bench.on_cpu("restore-remote", remote::restore);
+    bench.on_cpu("remote-full", || remote::full(32));
+    bench.on_cpu("remote-full/5-samples", || remote::full(5));
     bench.on_cpu("lookup-growth", lookups::growth);
     bench.on_gpu("lookup-during-transfers", lookups::during_transfers);
 }
