@@ -31,8 +31,8 @@ pub(crate) fn run(bench: &Bench) {
     bench.on_gpu("restore-hybrid", transfers::restore_hybrid);
     bench.on_gpu("compute-beside-restore", |gpu| compute::beside_restore(bench, gpu));
     bench.on_cpu("packed-capacity", || capacity::full_host(&Sample::of(bench)?));
-    bench.on_cpu("spill-disk", || disk::spill(disk::LARGE));
-    bench.on_cpu("spill-disk/small", || disk::spill(disk::SMALL));
+    bench.on_cpu("spill-disk", || disk::spill(bench, "spill-disk", disk::LARGE));
+    bench.on_cpu("spill-disk/small", || disk::spill(bench, "spill-disk/small", disk::SMALL));
     bench.on_cpu("restore-disk", || disk::restore(bench, "restore-disk", disk::LARGE, None));
     bench.on_cpu("restore-disk/small", || {
         disk::restore(bench, "restore-disk/small", disk::SMALL, None)

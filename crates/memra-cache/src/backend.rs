@@ -129,12 +129,20 @@ pub(crate) trait Records: Send + Sync {
 /// A record to read, and the memory for its payload.
 pub(crate) struct Wanted<'a> {
     pub(crate) record: &'a Record,
+    /// The payload's size.
+    pub(crate) bytes: u64,
+    /// It may go on past the payload, so that padding can be read along with it.
     pub(crate) memory: Vec<&'a mut [u8]>,
 }
 
 impl Wanted<'_> {
-    fn bytes(&self) -> u64 {
-        self.memory.iter().map(|part| part.len() as u64).sum()
+    /// At most the first `bytes` of the memory.
+    fn first(&mut self, mut bytes: u64) -> impl Iterator<Item = &mut [u8]> {
+        self.memory.iter_mut().map(move |piece| {
+            let len = piece.len().min(bytes as usize);
+            bytes -= len as u64;
+            &mut piece[..len]
+        })
     }
 }
 

@@ -80,8 +80,9 @@ fn in_turn<const N: usize>(mut sample: impl FnMut() -> Result<[f64; N]>) -> Resu
     Ok(std::array::from_fn(|kind| median(samples[1..].iter().map(|sample| sample[kind]).collect())))
 }
 
-/// From the store call, so the copy to the host tier is included, to the end of the flush.
-pub(super) fn spill(pages: (usize, usize)) -> Result<Figure> {
+/// From the store call, so the copy to the host tier is included, to the end of the flush. It also
+/// reports the part after that copy.
+pub(super) fn spill(bench: &Bench, name: &str, pages: (usize, usize)) -> Result<Figure> {
     let (mut engine, folder, mut buffer) =
         (engine(pages, DISK_BYTES)?, tempdir()?, random_buffer()?);
     let (cache, scope) = engine.cached(on_disk(&engine, &folder))?;
@@ -89,14 +90,17 @@ pub(super) fn spill(pages: (usize, usize)) -> Result<Figure> {
         let plain = tempdir()?;
         seconds(|| directly(plain.path(), &mut buffer, threads, true))
     };
-    let [ours, one, four, eight] = in_turn(|| {
+    let [ours, after_store, one, four, eight] = in_turn(|| {
         cache.settle().and_then(|()| cache.purge(""))?;
-        let ours = seconds(|| Ok((engine.store(&cache, &scope)?, cache.flush()?)))?;
+        let (store, flush) =
+            (seconds(|| engine.store(&cache, &scope))?, seconds(|| Ok(cache.flush()?))?);
         ensure!(cache.stats().disk.plain_bytes == DISK_BYTES as u64, "not everything was written");
         let [one, four, eight] = THREADS.map(&mut baseline);
-        Ok([ours, one?, four?, eight?])
+        Ok([store + flush, flush, one?, four?, eight?])
     })?;
-    Ok(Figure::bandwidth(DISK_BYTES, ours, one.min(four).min(eight)))
+    let best = one.min(four).min(eight);
+    bench.report(&format!("{name}/from-host"), Figure::bandwidth(DISK_BYTES, after_store, best));
+    Ok(Figure::bandwidth(DISK_BYTES, ours, best))
 }
 
 /// Drops a flushed store's files from the page cache.

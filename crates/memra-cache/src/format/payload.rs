@@ -54,7 +54,7 @@ impl<'a> Payload<'a> {
         Ok(checksum)
     }
 
-    /// Fills `memory`, which has the plain size, and returns the checksum.
+    /// Fills `memory`, which has at least the plain size, and returns the checksum.
     pub(crate) fn unpack_into(&self, memory: &mut [&mut [u8]]) -> Checksum {
         let (mut rooms, mut room) = (memory.iter_mut(), &mut [][..]);
         let fill = |mut bytes: &[u8]| {

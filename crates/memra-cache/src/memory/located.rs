@@ -58,6 +58,11 @@ impl Located {
         located
     }
 
+    pub(super) fn lengthened(mut self, bytes: u64) -> Self {
+        self.0.last_mut().into_iter().for_each(|last| last.bytes += bytes);
+        self
+    }
+
     /// Lays `bytes` over `spans` of memory, each an address and a size, less their first `skip`.
     pub(super) fn extend(
         &mut self,

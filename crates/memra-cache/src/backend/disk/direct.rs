@@ -7,10 +7,10 @@ use std::fs::File;
 use std::io::{self, IoSlice, IoSliceMut};
 use std::ops::Range;
 
-use rustix::fs::{AtFlags, OFlags, StatxFlags, fcntl_setfl, statx};
+use rustix::fs::{OFlags, fcntl_setfl};
 use rustix::io::{Errno, preadv, pwritev, retry_on_intr};
 
-use super::files::BLOCK;
+use super::files::{BLOCK, SECTOR};
 
 /// Smaller transfers go through the page cache, which spares them a wait for the drive.
 const LEAST_DIRECT: u64 = 64 << 10;
@@ -86,28 +86,23 @@ pub(super) fn write(file: &File, span: Range<u64>, pieces: &[(u64, &[u8])]) -> i
     })
 }
 
-/// Runs `transfer` with the alignment that it must keep: in direct mode, or if that is refused or
-/// not worth it for so few `bytes`, through the page cache.
+/// Runs `transfer` with the alignment that it must keep: in direct mode with the least that the drive
+/// takes, or if that is refused or not worth it for so few `bytes`, through the page cache.
 fn directly(
     file: &File,
     bytes: u64,
     mut transfer: impl FnMut(u64) -> io::Result<()>,
 ) -> io::Result<()> {
     if bytes >= LEAST_DIRECT && fcntl_setfl(file, OFlags::DIRECT).is_ok() {
-        let result = transfer(alignment(file));
+        let is_refusal = |error: &io::Error| Errno::from_io_error(error) == Some(Errno::INVAL);
+        let mut attempts = [SECTOR, BLOCK].into_iter().map(&mut transfer);
+        let taken = attempts.find(|result| !result.as_ref().is_err_and(is_refusal));
         fcntl_setfl(file, OFlags::empty())?;
-        if !result.as_ref().is_err_and(|error| Errno::from_io_error(error) == Some(Errno::INVAL)) {
+        if let Some(result) = taken {
             return result;
         }
     }
     transfer(1)
-}
-
-/// Linux says from 6.1 on, for file systems that know.
-fn alignment(file: &File) -> u64 {
-    let told = statx(file, "", AtFlags::EMPTY_PATH, StatxFlags::DIOALIGN);
-    let told = told.map_or(0, |told| told.stx_dio_offset_align.max(told.stx_dio_mem_align).into());
-    if told > 0 && BLOCK.is_multiple_of(told) { told } else { BLOCK }
 }
 
 /// How a span of a file divides between the pieces' own memory and a buffer.

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use memra_pinned::Checksum;
 use parking_lot::{Condvar, Mutex};
 
-use super::files::FileName;
+use super::files::{FileName, padded};
 use super::scan::is_lost;
 use super::{Disk, direct};
 use crate::backend::{Backend, Records, Wanted};
@@ -68,7 +68,7 @@ impl Disk {
             let id = catalog.resolve(&wanted.record.name)?;
             let (place, checksum) = (catalog.place(id)?, catalog.index.checksum(id)?);
             let slot = catalog.runs.slot(place);
-            let is_same = catalog.record(id) == *wanted.record && slot.bytes == wanted.bytes();
+            let is_same = catalog.record(id) == *wanted.record && slot.bytes == wanted.bytes;
             (is_same && *run.get_or_insert(place.run) == place.run).then(|| {
                 offsets.push(slot.offset);
                 checksums.push(checksum);
@@ -81,9 +81,12 @@ impl Disk {
     fn read_stretch(&self, stretch: &Stretch, wanted: &mut [Wanted<'_>]) -> Result<(), Flaw> {
         let mut pieces = Vec::with_capacity(wanted.len());
         for (wanted, mut offset) in wanted.iter_mut().zip(stretch.offsets.iter().copied()) {
-            for memory in &mut wanted.memory {
+            // With its padding, a payload is whole sectors and needs no buffer. Format 1 has none.
+            let is_padded = matches!(stretch.file, FileName::Run(_));
+            for memory in wanted.first(if is_padded { padded(wanted.bytes) } else { wanted.bytes })
+            {
                 let len = memory.len() as u64;
-                pieces.push((offset, &mut **memory));
+                pieces.push((offset, memory));
                 offset += len;
             }
         }

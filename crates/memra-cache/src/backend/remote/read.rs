@@ -175,10 +175,10 @@ impl Records for Tenancy {
         let Self { remote, keys, checkpoint } = self;
         let record_keys = |wanted: &Wanted<'_>| {
             let name = &wanted.record.name;
-            std::iter::once(keys.header(name)).chain(keys.values(name, wanted.bytes()))
+            std::iter::once(keys.header(name)).chain(keys.values(name, wanted.bytes))
         };
         let all: Vec<String> = wanted.iter().flat_map(record_keys).collect();
-        let bytes = wanted.iter().map(Wanted::bytes).sum::<u64>().max(BATCH_BYTES);
+        let bytes = wanted.iter().map(|wanted| wanted.bytes).sum::<u64>().max(BATCH_BYTES);
         let round_trip = (all.len() as u64 * BATCH_BYTES / bytes).max(1) as usize;
         let mut values =
             all.chunks(round_trip).flat_map(|keys| match remote.peek(keys, deadline) {
@@ -191,13 +191,13 @@ impl Records for Tenancy {
         for wanted in wanted {
             let (header, _) = remote.parse(&next()?, &wanted.record.name)?;
             if header.packed() != wanted.record.packed
-                || header.stored_bytes() != wanted.bytes()
+                || header.stored_bytes() != wanted.bytes
                 || header.checkpoint.is_some() && checkpoint.as_ref() != Some(&header)
             {
                 return Err(Flaw::Damaged.into());
             }
-            let (mut value, mut used, mut left) = (Vec::new(), 0, wanted.bytes());
-            for mut room in wanted.memory.iter_mut().map(|room| &mut **room) {
+            let (mut value, mut used, mut left) = (Vec::new(), 0, wanted.bytes);
+            for mut room in wanted.first(left) {
                 while !room.is_empty() {
                     if used == value.len() {
                         (value, used) = (next()?, 0);

@@ -108,48 +108,51 @@ impl Reads {
             let Some(open) = tiers.enter().filter(|_| !entries.is_empty()) else { return Ok(()) };
             tiers.finish_moves(&moves)?;
             drop(open);
-            // SAFETY: the frames are pinned and this read's alone, now that the moves have run.
-            let frames = |entry| unsafe { tiers.memory.locate_entry(entry).slices() };
-            let mut arrive = |checksums: &[Checksum]| {
+            self.fill(tiers, &entries, &mut |checksums| {
                 let arrived = next..next + checksums.len();
                 next = arrived.end;
                 // Whoever sees the last of them arrive finds nothing of this read still pinned.
-                self.settle(
-                    tiers,
-                    arrived,
-                    checksums,
-                    None,
-                    pin.take_if(|_| next == places.start + entries.len()),
-                );
-            };
-            let is_kept = |(record, entry): &(Record, Entry)| record.packed == entry.packed;
-            for alike in entries.chunk_by(|a, b| is_kept(a) && is_kept(b)) {
-                if is_kept(alike[0]) {
-                    let wanted = alike
-                        .iter()
-                        .map(|(record, entry)| Wanted { record, memory: frames(entry) });
-                    self.records.read(
-                        &mut wanted.collect::<Vec<_>>(),
-                        self.deadline,
-                        &mut arrive,
-                    )?;
-                    continue;
-                }
-                // Another cache packed it, and this one keeps such entries plain.
-                let (record, entry) = alike[0];
-                let (mut stored, mut checksums) =
-                    (vec![0; record.packed.stored_bytes(0) as usize], Vec::new());
-                let wanted = Wanted { record, memory: vec![&mut stored] };
-                self.records
-                    .read(&mut [wanted], self.deadline, &mut |sums| checksums.extend(sums))?;
-                let shape = tiers.memory.shape(entry.checkpoint.as_deref());
-                Payload::new(shape, &record.packed, vec![&stored]).unpack_into(&mut frames(entry));
-                arrive(&checksums);
-            }
-            Ok(())
+                let pin = pin.take_if(|_| next == places.start + entries.len());
+                self.settle(tiers, arrived, checksums, None, pin);
+            })
         };
         let failure = read().err();
         self.settle(tiers, next..places.end, &[], failure.as_ref().map(|error| error as _), pin);
+    }
+
+    /// Reads records into their entries' frames, which are pinned and have no moves to wait for.
+    fn fill(
+        &self,
+        tiers: &Tiers,
+        entries: &[&(Record, Entry)],
+        arrived: &mut dyn FnMut(&[Checksum]),
+    ) -> Result<()> {
+        // SAFETY: the frames are this read's alone.
+        let frames = |entry| unsafe { tiers.memory.room_of(entry).slices() };
+        let plain_bytes = |entry: &Entry| tiers.memory.shape(entry.checkpoint.as_deref()).bytes;
+        let size =
+            |(record, entry): &(Record, Entry)| record.packed.stored_bytes(plain_bytes(entry));
+        let is_kept = |(record, entry): &(Record, Entry)| record.packed == entry.packed;
+        for alike in entries.chunk_by(|a, b| is_kept(a) && is_kept(b)) {
+            if is_kept(alike[0]) {
+                let wanted = alike.iter().map(|&pair| Wanted {
+                    record: &pair.0,
+                    bytes: size(pair),
+                    memory: frames(&pair.1),
+                });
+                self.records.read(&mut wanted.collect::<Vec<_>>(), self.deadline, arrived)?;
+                continue;
+            }
+            // Another cache packed it, and this one keeps such entries plain.
+            let ((record, entry), bytes) = (alike[0], size(alike[0]));
+            let (mut stored, mut checksums) = (vec![0; bytes as usize], Vec::new());
+            let wanted = Wanted { record, bytes, memory: vec![&mut stored] };
+            self.records.read(&mut [wanted], self.deadline, &mut |sums| checksums.extend(sums))?;
+            let shape = tiers.memory.shape(entry.checkpoint.as_deref());
+            Payload::new(shape, &record.packed, vec![&stored]).unpack_into(&mut frames(entry));
+            arrived(&checksums);
+        }
+        Ok(())
     }
 
     /// Publishes those of `places` that have `checksums` and discards the others, unless they have
