@@ -26,7 +26,8 @@ pub use cache::Cache;
 pub use error::{Error, PlaneProblem, Result};
 pub use handoff::{Export, Exported, Import, Imported, Skip};
 pub use index::{
-    CacheEvent, CacheEvents, Change, Eviction, Parent, Refusals, Skipped, Tier, TierStats,
+    CacheEvent, CacheEvents, Change, Eviction, Histogram, Latencies, Parent, Refusals, Skipped,
+    Tier, TierStats,
 };
 pub use memory::{Arrangement, Place, Pool, State};
 pub use model::{Attention, Checkpoint, Layout, Metadata, Model, Plane, Scope, Value};
@@ -34,7 +35,8 @@ pub use model::{Attention, Checkpoint, Layout, Metadata, Model, Plane, Scope, Va
 pub use model::{ConfigError, Heads, ModelConfig, ModelLayer, Recurrent};
 pub use planner::{CheckpointPlanner, CheckpointSizes, PlannedRequest, Planner};
 pub use request::{
-    AuditDigest, BlockTable, Layers, Lease, Prefetch, Probe, RestoreBatch, Restored, Stored, Ticket,
+    AuditDigest, BlockTable, Layers, Lease, Prefetch, Probe, RestoreBatch, Restored, Sharing,
+    Stored, Ticket,
 };
 pub use stats::Stats;
 pub use tiering::LoadStatus;

@@ -5,7 +5,7 @@ mod prometheus;
 use std::collections::BTreeMap;
 
 use crate::tiering::Tiers;
-use crate::{Refusals, Tier, TierStats};
+use crate::{Latencies, Refusals, Tier, TierStats};
 
 /// A snapshot of a cache's counters and contents.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -36,6 +36,8 @@ pub struct Stats {
     pub checksum_failures: u64,
     /// Stores and growths that were refused, wholly or in part.
     pub refusals: Refusals,
+    /// How long lookups, loads, restores and stores have taken.
+    pub latency: Latencies,
     /// For each tenant that has anything cached, the bytes charged to it in each tier.
     pub tenants: BTreeMap<String, BTreeMap<Tier, u64>>,
     /// For each tenant that has any, the blocks of a pool that its block tables and leases keep from
@@ -95,6 +97,7 @@ impl Stats {
             stores_without_checkpoint: counters.stores_without_checkpoint,
             checksum_failures: counters.checksum_failures,
             refusals: counters.refusals,
+            latency: counters.latency,
             tenants,
             running_blocks,
         }

@@ -30,7 +30,7 @@ use mover::Mover;
 pub(crate) use mover::Started;
 pub(crate) use pin::{Holds, Pin};
 pub(crate) use read::Reader;
-pub(crate) use spill::{Growth, Spillers};
+pub(crate) use spill::{Growth, Receipt, Spillers};
 
 use crate::backend::Backend;
 pub(crate) use crate::backend::after;

@@ -5,8 +5,8 @@ use std::time::Duration;
 use memra_core::Stream;
 
 use crate::{
-    BlockTable, Cache, Lease, Place, Prefetch, Probe, RestoreBatch, Result, Scope, Stored, Ticket,
-    Tier,
+    BlockTable, Cache, Lease, Place, Prefetch, Probe, RestoreBatch, Result, Scope, Sharing, Stored,
+    Ticket, Tier,
 };
 
 impl Cache {
@@ -37,6 +37,22 @@ impl Cache {
     /// Unlike a lease, it does not keep what has arrived from being evicted.
     pub fn prefetch(&self, scope: &Scope, prompt: &[u32], timeout: Duration) -> Result<Prefetch> {
         Ok(self.runtime.prefetch(&self.runtime.prompt(scope, prompt)?, timeout))
+    }
+
+    /// Starts making sure that the remote tier has what memory has of one prompt, as a machine that
+    /// prefills does before another decodes. Call it once the prompt's store has landed.
+    ///
+    /// The prompt cannot be evicted meanwhile. It waits its turn behind earlier stores' writes, and
+    /// unlike a [`flush`](Self::flush) it asks about no other prompt.
+    ///
+    /// ```
+    /// # async fn hand_over(cache: &memra_cache::Cache, scope: &memra_cache::Scope, prompt: &[u32]) -> memra_cache::Result<()> {
+    /// let shared = cache.share(scope, prompt)?.await?;
+    /// // Now `lookup_remote` on the other machine finds that many tokens.
+    /// # Ok(()) }
+    /// ```
+    pub fn share(&self, scope: &Scope, tokens: &[u32]) -> Result<Sharing> {
+        self.runtime.share(&self.runtime.prompt(scope, tokens)?)
     }
 
     /// Starts a batch of restores.

@@ -5,10 +5,10 @@ use std::sync::Arc;
 use crate::backend::{Link, Payloads};
 use crate::format::{Name, Origin, end_of_stream};
 use crate::index::{Ancestry, NodeRef};
-use crate::tiering::Scratch;
-use crate::{Cache, Error, Result};
+use crate::tiering::{Pin, Scratch};
+use crate::{Cache, Error, Lease, Result, Scope};
 
-/// An export under way. It holds nothing between steps, so the cache goes on serving.
+/// An export under way. The cache goes on serving between its steps.
 #[derive(Debug)]
 #[must_use = "nothing is written until it is stepped or finished"]
 pub struct Export<W> {
@@ -21,6 +21,8 @@ pub struct Export<W> {
     /// The name and the scope of each entry that has been written.
     sent: HashMap<NodeRef, (Name, Arc<Origin>)>,
     scratch: Scratch,
+    /// Keeps a prompt that is exported alone.
+    _pin: Option<Pin>,
     exported: Exported,
 }
 
@@ -55,14 +57,47 @@ impl Cache {
     /// ```
     pub fn export<W: Write>(&self, output: W, max_bytes: u64) -> Export<W> {
         self.runtime.reap();
+        self.export_leaves(self.tiers().warm_leaves(), output, max_bytes)
+    }
+
+    /// Like [`export`](Self::export), for what memory has of one prompt: its pages and its last
+    /// checkpoint. Nothing of any other prompt is written, and this one cannot be evicted meanwhile.
+    pub fn export_prompt<W: Write>(
+        &self,
+        scope: &Scope,
+        tokens: &[u32],
+        output: W,
+    ) -> Result<Export<W>> {
+        let end = self.runtime.pin_end(&self.runtime.prompt(scope, tokens)?);
+        Ok(self.export_pinned(end.map(|(pin, _)| pin), output))
+    }
+
+    /// Like [`export_prompt`](Self::export_prompt), for a lease's hit. What is still loading is left
+    /// out, so [wait](Lease::wait) for the lease first. A parked request is refused.
+    pub fn export_lease<W: Write>(&self, lease: &Lease, output: W) -> Result<Export<W>> {
+        Ok(self.export_pinned(self.runtime.pin_hit(lease)?, output))
+    }
+
+    fn export_pinned<W: Write>(&self, end: Option<Pin>, output: W) -> Export<W> {
+        let leaves = end.iter().map(|end| self.tiers().lock().reference(end.node())).collect();
+        Export { _pin: end, ..self.export_leaves(leaves, output, u64::MAX) }
+    }
+
+    fn export_leaves<W: Write>(
+        &self,
+        leaves: Vec<NodeRef>,
+        output: W,
+        max_bytes: u64,
+    ) -> Export<W> {
         Export {
             cache: self.clone(),
             output,
             room: max_bytes.saturating_sub(end_of_stream().len() as u64),
-            leaves: self.tiers().warm_leaves().into_iter(),
+            leaves: leaves.into_iter(),
             records: VecDeque::new(),
             sent: HashMap::new(),
             scratch: Scratch::default(),
+            _pin: None,
             exported: Exported::default(),
         }
     }

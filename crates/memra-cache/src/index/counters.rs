@@ -1,6 +1,6 @@
 //! What the index counts, and how full its tiers are.
 
-use super::{ByTier, Index, NodeId, Refusal, Tier};
+use super::{ByTier, Index, Latencies, NodeId, Refusal, Tier};
 
 /// The running totals behind `Stats`.
 #[derive(Clone, Copy, Debug, Default)]
@@ -14,6 +14,7 @@ pub(crate) struct Counters {
     pub(crate) checksum_failures: u64,
     pub(crate) stores_without_checkpoint: u64,
     pub(crate) refusals: Refusals,
+    pub(crate) latency: Latencies,
     /// How many of each tier's entries are checkpoints.
     checkpoints: ByTier<u64>,
 }

@@ -5,7 +5,7 @@ mod matched;
 use std::future::poll_fn;
 use std::sync::Arc;
 use std::task::{Poll, ready};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 pub(super) use matched::{Hit, Matched, tokens_by_tier};
 
@@ -61,6 +61,7 @@ impl Runtime {
 
     /// A `new` lookup is counted, and asks the disk.
     fn lease(self: &Arc<Self>, prompt: &Prompt<'_>, tokens: Arc<[u32]>, new: bool) -> Lease {
+        let start = Instant::now();
         let (clears, on_disk) =
             (Some(self.clears()), new.then(|| self.loader.find_locally(prompt)).flatten());
         let best = |matched: &Matched| matched.best(prompt.scope, &self.rules, usize::MAX);
@@ -82,8 +83,11 @@ impl Runtime {
         });
         let load = self.loader.load_of(&index, pin.as_ref().map(Pin::node));
         index.count(|counters| {
-            counters.lookups += u64::from(new);
-            counters.prompt_tokens += if new { tokens.len() as u64 } else { 0 };
+            if new {
+                counters.lookups += 1;
+                counters.prompt_tokens += tokens.len() as u64;
+                counters.latency.lookup.add(start.elapsed());
+            }
         });
         drop((index, loading));
         let matched_tokens = matched.pages * self.rules.page_tokens;

@@ -1,5 +1,6 @@
 //! Writes published entries through to each lower tier, on a thread for each.
 
+mod receipt;
 mod writer;
 
 use std::collections::HashMap;
@@ -8,9 +9,11 @@ use std::thread;
 
 use crossbeam_channel::{Receiver, Sender, bounded, unbounded};
 
+pub(crate) use receipt::Receipt;
+use receipt::Reply;
 use writer::Writer;
 
-use super::Tiers;
+use super::{Pin, Tiers};
 use crate::backend::Backend;
 use crate::error::{Error, Result};
 use crate::index::{NodeRef, Tier};
@@ -41,6 +44,8 @@ enum Message {
     Write(Growth),
     /// Is answered once everything before it has been written, or given up.
     Drain(Sender<()>),
+    /// The end of one prompt to write whole.
+    Confirm(Pin, Reply),
     /// Prompts to write whole, the most recently used first.
     Flush(Arc<[Growth]>, Sender<Result<()>>),
 }
@@ -73,6 +78,18 @@ impl Spillers {
     /// Blocks until what has been queued has been written, or given up.
     pub(crate) fn drain(&self) {
         self.ask(Message::Drain).into_iter().for_each(|answer| _ = answer.recv());
+    }
+
+    /// Has the remote tier's thread make sure of the prompt that ends at `end`, if there is one.
+    pub(crate) fn confirm(&self, end: Option<Pin>) -> Result<Option<Receipt>> {
+        let remote = self.queues.iter().find(|(tier, _)| *tier == Tier::Remote);
+        let (_, queue) =
+            remote.ok_or_else(|| Error::Configuration("this cache has no remote tier".into()))?;
+        Ok(end.map(|end| {
+            let (reply, receipt) = receipt::pair();
+            let _ = queue.send(Message::Confirm(end, reply));
+            receipt
+        }))
     }
 
     /// Writes every resident entry that a tier lacks, and syncs.
@@ -117,6 +134,11 @@ fn serve(tiers: &Weak<Tiers>, backend: usize, inbox: &Receiver<Message>) {
                     writer.settle(&tiers);
                     drop(tiers);
                     let _ = reply.send(());
+                }
+                Message::Confirm(end, reply) => {
+                    let confirmed = writer.confirm(&tiers, end.node());
+                    drop((end, tiers));
+                    reply.send(confirmed);
                 }
                 Message::Flush(prompts, reply) => {
                     let flushed = writer.flush(&tiers, &prompts);

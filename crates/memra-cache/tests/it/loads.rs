@@ -63,7 +63,7 @@ pub(crate) fn until(is_true: impl Fn() -> bool) {
     }
 }
 
-fn block_on<T>(future: impl Future<Output = T>) -> T {
+pub(crate) fn block_on<T>(future: impl Future<Output = T>) -> T {
     let mut executor = Executor::new();
     executor.spawn(future);
     executor.next().unwrap()

@@ -33,6 +33,7 @@ mod remote;
 mod scheduling;
 mod scopes;
 mod shards;
+mod sharing;
 mod stress;
 mod tiers;
 mod write_limit;

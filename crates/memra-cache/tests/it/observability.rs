@@ -1,8 +1,10 @@
 use std::collections::HashMap;
+use std::time::Instant;
 
 use memra_cache::{Change, Parent, Tier};
 use memra_core::Device;
 
+use crate::disk::on_disk;
 use crate::engine::{Engine, cached, dense, open, sized, text};
 
 #[test]
@@ -67,4 +69,44 @@ fn prometheus_text_keeps_a_tenants_name_as_text() {
         assert!(text.lines().any(|found| found == line), "{line}\n{text}");
     }
     assert!(text.lines().all(|line| line.starts_with("# ") || line.starts_with("memra_cache_")));
+}
+
+#[test]
+fn each_kind_of_work_is_timed_and_every_sample_has_the_callers_labels() {
+    let (layout, folder) = (dense(&Device::cpu()), tempfile::tempdir().unwrap());
+    let ((cache, scope), mut engine) =
+        (open(on_disk(&layout, folder.path(), 1 << 20)), Engine::new(&layout));
+    let start = Instant::now();
+    [8, 8, 12].into_iter().for_each(|len| _ = engine.store(&cache, &scope, &text(1, len)));
+    cache.flush().unwrap();
+    cache.clear();
+    let _ = [1, 1, 1, 2].map(|name| engine.hit(&cache, &scope, &text(name, 12)));
+    let (stats, latency) = (cache.stats(), cache.stats().latency);
+    let histograms = [latency.lookup, latency.load, latency.restore, latency.store];
+    assert_eq!(histograms.map(|histogram| histogram.count()), [4, 1, 3, 2]);
+    assert!(
+        histograms
+            .iter()
+            .all(|histogram| !histogram.sum().is_zero() && histogram.sum() < start.elapsed())
+    );
+    assert!(
+        latency
+            .load
+            .buckets()
+            .all(|(bound, count)| count == u64::from(latency.load.sum() <= bound))
+    );
+
+    let text = stats.to_prometheus_with(&[("model", "a\"b"), ("rank", "0")]).unwrap();
+    for line in [
+        "# TYPE memra_cache_load_seconds histogram",
+        r#"memra_cache_lookup_seconds_bucket{model="a\"b",rank="0",le="+Inf"} 4"#,
+        r#"memra_cache_store_seconds_count{model="a\"b",rank="0"} 2"#,
+        r#"memra_cache_skipped_total{model="a\"b",rank="0",tier="disk",cause="behind"} 0"#,
+    ] {
+        assert!(text.lines().any(|found| found == line), "{line}\n{text}");
+    }
+    assert!(text.lines().all(|line| line.starts_with("# ") || line.contains(r#"rank="0""#)));
+    for name in ["", "0th", "a b", "__name__", "tier", "rank"] {
+        assert!(stats.to_prometheus_with(&[("rank", "0"), (name, "")]).is_err(), "{name}");
+    }
 }

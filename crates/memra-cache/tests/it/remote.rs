@@ -14,7 +14,7 @@ use crate::shards::{engine_of_everything, everything};
 #[derive(Clone, Default)]
 pub(crate) struct Map {
     pub(crate) values: Arc<Mutex<HashMap<String, Vec<u8>>>>,
-    down: Arc<AtomicBool>,
+    pub(crate) down: Arc<AtomicBool>,
 }
 
 impl Map {

@@ -1,6 +1,7 @@
 //! Verifying a restore once its bytes have been copied.
 
 use std::sync::Arc;
+use std::time::Instant;
 
 use memra_pinned::Checksum;
 
@@ -25,6 +26,7 @@ pub(super) struct Landing {
     tokens: usize,
     /// More than `tokens` if part of the hit was dropped between the lookup and the restore.
     promised: usize,
+    start: Instant,
 }
 
 impl Landing {
@@ -39,6 +41,7 @@ impl Landing {
             scope: lease.scope.clone(),
             tokens: lease.tokens(),
             promised: lease.promised,
+            start: Instant::now(),
         }
     }
 
@@ -88,7 +91,9 @@ impl Landing {
         let bad = self.entries.iter().zip(verified).rev().filter(|&(_, verified)| !verified);
         bad.for_each(|(entry, _)| tiers.discard_corrupt(entry));
         if good > 0 {
-            tiers.lock().count_hit(&self.entries[..good], outcome.by_tier);
+            let mut index = tiers.lock();
+            index.count_hit(&self.entries[..good], outcome.by_tier);
+            index.count(|counters| counters.latency.restore.add(self.start.elapsed()));
         }
         drop((self.blocks, self.pin));
         tracing::debug!(

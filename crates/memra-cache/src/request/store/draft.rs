@@ -1,6 +1,7 @@
 //! Giving a prompt's new entries their frames, and publishing them once they are written.
 
 use std::sync::Arc;
+use std::time::Instant;
 
 use memra_pinned::Checksum;
 
@@ -33,6 +34,7 @@ pub(crate) struct Draft {
     pub(super) spill_from: Option<NodeRef>,
     /// Whether some of the prompt did not fit.
     pub(super) refused: bool,
+    pub(super) start: Instant,
 }
 
 impl Outcome {
@@ -61,7 +63,7 @@ impl Runtime {
         mut cursor: Option<&mut Cursor>,
     ) -> Result<Outcome> {
         let (tiers, rules, pages) = (&self.tiers, self.rules, prompt.pages());
-        let checkpoint = self.checkpoint_of(prompt, engine)?;
+        let (called, checkpoint) = (Instant::now(), self.checkpoint_of(prompt, engine)?);
         let wants_checkpoint =
             rules.needs_checkpoint && (!rules.paged || engine.has_checkpoint_planes());
 
@@ -135,7 +137,7 @@ impl Runtime {
             }
         }
         drop(index);
-        Ok(Outcome::Draft(Draft { pin, fresh, spill_from, refused }))
+        Ok(Outcome::Draft(Draft { pin, fresh, spill_from, refused, start: called }))
     }
 
     /// The checkpoint that the engine's memory makes at the prompt's end, if a hit may end there.
@@ -175,6 +177,9 @@ impl Draft {
             .zip(checksums)
             .filter(|&(entry, &checksum)| index.publish(entry.node, checksum));
         let (new_entries, last) = (published.count(), self.pin.node());
+        if new_entries > 0 {
+            index.count(|counters| counters.latency.store.add(self.start.elapsed()));
+        }
         if !index.is_live(last) {
             return Stored { new_entries, ..Stored::default() };
         }

@@ -1,6 +1,7 @@
 //! Saving a preempted request's state until it is resumed.
 
 use std::sync::Arc;
+use std::time::Instant;
 
 use memra_core::Stream;
 
@@ -95,8 +96,13 @@ impl Runtime {
             (entry.node, checkpoint),
         );
         lease.clears = cursor.map_or(lease.clears, |cursor| cursor.clears);
-        let outcome =
-            Outcome::Draft(Draft { pin, fresh: vec![entry], spill_from: None, refused: false });
+        let outcome = Outcome::Draft(Draft {
+            pin,
+            fresh: vec![entry],
+            spill_from: None,
+            refused: false,
+            start: Instant::now(),
+        });
         let earlier = cursor.map_or(Vec::new(), |cursor| cursor.stores.clone());
         let store = Store { engine, outcome, dependencies, prefill: None };
         Ok(self.write(vec![store], streams, earlier, move |_| lease)?.1)

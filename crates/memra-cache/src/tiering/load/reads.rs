@@ -29,6 +29,7 @@ pub(super) struct Reads {
     entries: Vec<(Record, Entry)>,
     /// For each entry, once it is known: the checksum that it came with, or `None` if it will not come.
     outcomes: Vec<OnceLock<Option<Checksum>>>,
+    start: Instant,
     deadline: Instant,
     per_turn: usize,
     next: AtomicUsize,
@@ -81,6 +82,7 @@ impl Reads {
             progress: Arc::downgrade(progress),
             records,
             outcomes: entries.iter().map(|_| OnceLock::new()).collect(),
+            start: Instant::now(),
             deadline,
             per_turn: in_a_turn.min(entries.len().div_ceil(FEWEST_TURNS)).clamp(1, TURN_ENTRIES),
             next: AtomicUsize::new(0),
@@ -177,6 +179,7 @@ impl Reads {
             progress.arrivals.lock().remove(&entry.node);
             let _ = self.outcomes[place].set(arrived);
             if self.unsettled.fetch_sub(1, Ordering::Relaxed) == 1 {
+                index.count(|counters| counters.latency.load.add(self.start.elapsed()));
                 kept = std::mem::take(&mut *self.kept.lock());
             }
         }

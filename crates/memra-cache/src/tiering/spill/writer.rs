@@ -5,10 +5,11 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use super::Growth;
+use super::receipt::unwritten;
 use crate::backend::{Backend, Chain, Payloads, Source, Stop};
 use crate::error::{Error, Result};
 use crate::format::{Name, Origin};
-use crate::index::{Ancestry, Index, NodeMap, NodeRef, Skipped};
+use crate::index::{Ancestry, Index, NodeId, NodeMap, NodeRef, Skipped};
 use crate::model::Owner;
 use crate::tiering::{Scratch, Tiers};
 
@@ -97,6 +98,20 @@ impl Writer {
         backend.sync().inspect_err(|error| tiers.count_error(backend.tier(), error))?;
         let unwritten = (prompts > 0).then_some(Error::Unwritten { tier: backend.tier(), prompts });
         disk_full.or(unwritten).map_or(Ok(()), Err)
+    }
+
+    /// Writes whatever the tier lacks of the prompt that ends at `end`, which is pinned.
+    pub(super) fn confirm(&mut self, tiers: &Arc<Tiers>, end: NodeId) -> Result<()> {
+        let last = tiers.lock_last().reference(end);
+        match self.write_prompt(
+            tiers,
+            &Growth { known: last, fresh: Vec::new(), last },
+            Scrutiny::WholePrompt,
+        ) {
+            Some(Stop::Failed(error)) => Err(error),
+            None if self.record(last).is_some() && tiers.lock_last().is_ready(end) => Ok(()),
+            _ => Err(unwritten()),
+        }
     }
 
     fn write_growth(&mut self, tiers: &Arc<Tiers>, growth: Growth) {
