@@ -64,8 +64,8 @@ pub(crate) trait Backend: Send + Sync + 'static {
     /// Finishes any bookkeeping that it put off while writes were coming.
     fn settle(&self) {}
 
-    /// Makes what has been written survive a power cut.
-    fn sync(&self) -> Result<()> {
+    /// Lets go of what a flush has written, and makes it survive a power cut.
+    fn end_flush(&self) -> Result<()> {
         Ok(())
     }
 
@@ -155,8 +155,8 @@ pub(crate) struct Chain {
     pub(crate) links: Vec<Link>,
     /// When a write last named every record before these.
     pub(crate) renewed: Instant,
-    /// Whether this is part of a flush. The tier then keeps the chain until it is
-    /// [settled](Backend::settle), if it has a say in that.
+    /// Whether this is part of a flush. The tier then keeps the chain until the flush
+    /// [ends](Backend::end_flush), if it has a say in that.
     pub(crate) flushing: bool,
     /// The cache's clock.
     pub(crate) now: Duration,

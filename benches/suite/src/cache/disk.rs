@@ -7,7 +7,7 @@ use std::path::Path;
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
-use memra_cache::{Attention, Builder, Cache, Layout, Model, Plane, Tier};
+use memra_cache::{Attention, Builder, Cache, Layout, Model, Plane, Prefetch, Tier};
 use memra_core::{DType, Device};
 use memra_pinned::PinnedBuf;
 use rustix::fs::{Advice, OFlags};
@@ -131,7 +131,9 @@ pub(super) fn restore(
         let ours =
             forget().and_then(|()| seconds(|| engine.restore(&cache, &scope, Tier::Disk)))?;
         let load = forget().and_then(|()| {
-            seconds(|| Ok(cache.prefetch(&scope, &engine.prompt, Duration::MAX)?.wait()))
+            seconds(|| {
+                Ok(cache.prefetch(&scope, &engine.prompt, Duration::MAX).map(Prefetch::wait)?)
+            })
         })?;
         ensure!(cache.stats().host.plain_bytes == DISK_BYTES as u64, "not everything was loaded");
         let [one, four, eight] = THREADS.map(&mut baseline);

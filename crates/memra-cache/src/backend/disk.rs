@@ -127,6 +127,11 @@ impl Disk {
         .prepare()
     }
 
+    /// Like [`claim_folder`](Self::claim_folder), for work that writes no record.
+    fn hold_folder(&self) -> Result<()> {
+        self.claim_folder().or_else(|error| self.folder.lock().as_ref().map(drop).ok_or(error))
+    }
+
     fn with_folder<T>(&self, act: impl FnOnce(&mut Folder) -> Result<T>) -> Result<T> {
         let gone = || Error::NotAStore(self.files.root().to_owned());
         act(self.folder.lock().as_mut().ok_or_else(gone)?)
@@ -166,6 +171,10 @@ impl Backend for Disk {
     }
 
     fn purge(&self, tenant: Option<&str>, _deadline: Instant) -> Result<()> {
+        if !self.folder.lock().as_ref().is_some_and(Folder::is_ours) {
+            let _writing = self.writable.lock();
+            self.hold_folder()?;
+        }
         self.with_folder(|folder| {
             self.catalog.lock_last().index.purge(tenant);
             self.settle();
@@ -189,17 +198,24 @@ impl Backend for Disk {
 
     fn settle(&self) {
         let mut catalog = self.catalog.lock_last();
-        while catalog.close_oldest() || catalog.release_coldest() {
+        while catalog.close_oldest() {
             catalog.pause();
         }
     }
 
-    fn sync(&self) -> Result<()> {
+    fn end_flush(&self) -> Result<()> {
         let _writing = self.writable.lock();
-        self.catalog.lock_last().runs.save_times();
-        // A folder that cannot be prepared has failed the writes that needed it.
-        self.claim_folder().or_else(|error| self.folder.lock().as_ref().map(drop).ok_or(error))?;
-        self.with_folder(|folder| self.sweep(folder).and(folder.sync()))
+        let held = self.hold_folder();
+        let mut catalog = self.catalog.lock_last();
+        while catalog.release_coldest() || catalog.index.evict_excess() {
+            catalog.pause();
+        }
+        catalog.runs.save_times();
+        let prompts = std::mem::take(&mut catalog.flushed_in_vain);
+        drop(catalog);
+        held?;
+        self.with_folder(|folder| self.sweep(folder).and(folder.sync()))?;
+        if prompts > 0 { Err(Error::Unwritten { tier: Tier::Disk, prompts }) } else { Ok(()) }
     }
 
     fn set_share(&self, tenant: &str, share: f64) {

@@ -37,6 +37,8 @@ const MOST_TAILS: usize = 256;
 
 /// Renewing a key sends about a hundredth of this, so this much new state pays for it.
 const BYTES_A_RENEWAL: u64 = 16 << 10;
+/// A prompt in use is also renewed at this pace for each of its keys, to keep its place among the recent.
+const TIME_A_RENEWAL: Duration = Duration::from_millis(20);
 /// A page this far into its prompt has three quarters of the first page's life.
 const FAR_PAGE: f64 = (1 << 20) as f64;
 /// The size of an epoch, and of the era that it starts with once the store has been cleared.
@@ -112,8 +114,8 @@ impl Backend for Remote {
     fn needs_renewal(&self, age: Duration, old_pages: u64, new_pages: u64) -> bool {
         let page_bytes = self.layout.page_bytes();
         let old_keys = old_pages * (1 + page_bytes.div_ceil(VALUE_BYTES));
-        age > self.store.store.expiry() / 4
-            || new_pages >= old_pages
+        age > (self.store.store.expiry() / 4).min(TIME_A_RENEWAL.mul_f64(old_keys as f64))
+            || new_pages * 2 >= old_pages
             || new_pages * page_bytes >= old_keys * BYTES_A_RENEWAL
     }
 

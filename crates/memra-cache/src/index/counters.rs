@@ -117,6 +117,10 @@ impl Index {
         counters
     }
 
+    pub(crate) fn evictions(&self, tier: Tier) -> u64 {
+        self.counters.tiers[tier].evictions
+    }
+
     /// How many frames a tier has.
     pub(crate) fn capacity(&self, tier: Tier) -> u64 {
         self.tiers[tier].frames

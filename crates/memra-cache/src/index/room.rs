@@ -44,7 +44,8 @@ impl Index {
     }
 
     pub(super) fn quota(&self, tier: Tier, tenant: TenantId) -> u64 {
-        let share = self.tenants[tenant].share;
+        let share =
+            if self.tenants.are_shares_suspended { 1.0 } else { self.tenants[tenant].share };
         // Tokens are charged but take no frames, so a whole share must not count as a limit.
         if share >= 1.0 { u64::MAX } else { (self.tiers[tier].budget as f64 * share) as u64 }
     }

@@ -17,6 +17,7 @@ pub(super) struct Tenants {
     free: Vec<TenantId>,
     default_share: f64,
     shares: HashMap<String, f64>,
+    pub(super) are_shares_suspended: bool,
     /// The root of each live tree, so that a purge need not look at other tenants'.
     pub(super) roots: BTreeSet<(TenantId, NodeId)>,
 }
@@ -50,6 +51,7 @@ impl Tenants {
             free: Vec::new(),
             default_share,
             shares: HashMap::new(),
+            are_shares_suspended: false,
             roots: BTreeSet::new(),
         }
     }
@@ -99,13 +101,9 @@ impl Index {
         }
     }
 
-    /// Sets the share of every tenant that has not been given its own.
-    pub(crate) fn set_default_share(&mut self, share: f64) {
-        let Tenants { accounts, shares, default_share, .. } = &mut self.tenants;
-        *default_share = share;
-        for account in accounts {
-            account.share = shares.get(&*account.name).copied().unwrap_or(share);
-        }
+    /// While this is set, no tenant is held to its share.
+    pub(crate) fn suspend_shares(&mut self, suspended: bool) {
+        self.tenants.are_shares_suspended = suspended;
     }
 
     /// Adds the tenants with these numbers to `usage`. Returns whether there are higher numbers.

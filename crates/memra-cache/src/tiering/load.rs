@@ -246,14 +246,21 @@ impl Loader {
         search: &Weak<Search>,
         detached: bool,
     ) {
-        let found = self.tiers.lock_last().find(prompt);
+        // The tier is not asked about the resident pages, so they must stay.
+        let mut index = self.tiers.lock_last();
+        let found = index.find(prompt);
+        let resident =
+            found.last.filter(|_| found.pages > 0).map(|last| self.tiers.pin(&mut index, last));
+        drop(index);
         let candidate =
             self.find(backend, prompt, (found.pages, found.best(prompt).tokens), deadline);
         let Some(search) = search.upgrade().filter(|search| !search.has_ended()) else { return };
-        search.end(candidate.ok().map(|candidate| {
+        let sought = candidate.ok().map(|candidate| {
             let (load, pin) = self.load(prompt, candidate, Some(deadline), detached);
             Sought { load, pin: pin.filter(|_| !detached) }
-        }));
+        });
+        drop(resident);
+        search.end(sought);
     }
 }
 

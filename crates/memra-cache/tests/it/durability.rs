@@ -277,3 +277,63 @@ fn a_folder_of_format_1_stays_whole_if_its_first_new_owner_is_killed() {
         );
     }
 }
+
+#[test]
+fn taking_a_folder_over_keeps_every_record_whatever_the_shares() {
+    let (layout, folder) = (dense(&Device::cpu()), tempdir().unwrap());
+    let ((cache, scope), mut engine) =
+        (open(on_disk(&layout, folder.path(), 1 << 20)), Engine::new(&layout));
+    let prompts: Vec<_> = (0..12)
+        .flat_map(|name| [text(name, 16), [text(name, 8), text(100 + name, 4)].concat()])
+        .collect();
+    prompts.iter().for_each(|prompt| _ = (engine.store(&cache, &scope, prompt), cache.settle()));
+    cache.clear();
+    cache.set_tenant_share("", 0.03).unwrap();
+    fs::remove_file(folder.path().join("lock")).unwrap();
+    cache.flush().unwrap();
+    assert_eq!(cache.stats().disk.entries, 60);
+    assert!(prompts.iter().all(|prompt| engine.hit(&cache, &scope, prompt) == prompt.len()));
+}
+
+#[test]
+fn a_purge_reaches_a_folder_that_has_been_replaced() {
+    let (layout, above) = (dense(&Device::cpu()), tempdir().unwrap());
+    let folder = &above.path().join("cache");
+    let (cache, _) = open(on_disk(&layout, folder, 1 << 20));
+    fs::remove_dir_all(folder).unwrap();
+    four_pages(&layout, folder);
+    cache.purge("").unwrap();
+    assert_eq!(bytes_in(folder), 0);
+}
+
+#[test]
+fn a_flush_that_cannot_fit_fails_beside_purges_and_changes_of_budget() {
+    let (layout, folder) = (dense(&Device::cpu()), tempdir().unwrap());
+    let ((cache, scope), mut engine) =
+        (open(on_disk(&layout, folder.path(), 1 << 20)), Engine::new(&layout));
+    (0..130).for_each(|name| _ = engine.store(&cache, &scope, &text(name, 16)));
+    std::thread::scope(|threads| {
+        let flushes = threads.spawn(|| (0..8).all(|_| cache.flush().is_err()));
+        while !flushes.is_finished() {
+            cache.purge("nobody").and_then(|()| cache.set_disk_budget(1 << 20)).unwrap();
+            std::thread::sleep(Duration::from_millis(1));
+        }
+        assert!(flushes.join().unwrap());
+    });
+}
+
+#[test]
+fn the_file_of_a_prompts_shared_start_is_written_again_at_its_next_store() {
+    let (layout, folder) = (dense(&Device::cpu()), tempdir().unwrap());
+    let ((cache, scope), mut engine) =
+        (open(on_disk(&layout, folder.path(), 1 << 20)), Engine::new(&layout));
+    let mut store =
+        |tokens: &[u32]| (engine.store(&cache, &scope, tokens), cache.settle().unwrap());
+    store(&text(1, 20));
+    let (first, prompt) = (files(folder.path()).remove(0), [text(1, 16), text(2, 32)].concat());
+    store(&prompt[..32]);
+    fs::remove_file(first).unwrap();
+    store(&prompt);
+    cache.clear();
+    assert_eq!((engine.hit(&cache, &scope, &prompt), cache.stats().disk.errors), (48, 1));
+}

@@ -1,5 +1,6 @@
 //! Real servers, started on loopback.
 
+use std::io::{Read, Write};
 use std::net::{TcpListener, TcpStream};
 use std::process::{Child, Command, Stdio};
 use std::time::{Duration, Instant};
@@ -354,7 +355,8 @@ fn a_long_context_that_grows_costs_commands_for_its_new_pages_alone() {
     let before = commands(&server);
     (201..=250)
         .for_each(|tokens| _ = (engine.store(&cache, &scope, &text(1, tokens)), cache.settle()));
-    assert!(commands(&server) - before <= 50 * 6);
+    // A slow run may renew the 200 pages twice.
+    assert!(commands(&server) - before <= 50 * 6 + 2 * 750);
     assert_eq!(from_remote(&mut engine, (&cache, &scope), &text(1, 250)), 250);
 }
 
@@ -471,4 +473,22 @@ fn a_cluster_that_asks_for_a_certificate_and_has_one_for_a_host_name_works() {
     });
     eventually(|| nodes[0].say(&["cluster", "slots"]).matches("localhost").count() == 3);
     is_shared(store);
+}
+
+#[test]
+fn a_proxy_that_hangs_up_on_a_question_about_its_settings_is_still_used() {
+    let proxy = TcpListener::bind("127.0.0.1:0").unwrap();
+    let store = RedisStore::new(&format!("redis://{}", proxy.local_addr().unwrap())).unwrap();
+    let serve = move || {
+        for mut client in proxy.incoming().take(2).map(Result::unwrap) {
+            let mut request = [0; 256];
+            while let Ok(len @ 1..) = client.read(&mut request)
+                && !request[..len].windows(4).any(|word| word == b"INFO")
+            {
+                client.write_all(b":1\r\n").unwrap();
+            }
+        }
+    };
+    std::thread::spawn(serve);
+    assert_eq!(store.touch(&["key"], soon()), Ok(vec![true]));
 }

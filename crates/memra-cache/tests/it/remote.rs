@@ -214,3 +214,116 @@ fn a_flush_does_not_wait_for_a_hung_store_once_for_each_prompt() {
     assert!(matches!(cache.flush(), Err(memra_cache::Error::Unwritten { prompts: 100, .. })));
     assert!(waits.load(Ordering::SeqCst) < 50);
 }
+
+/// Takes so long to answer, counts keys, and notes when each value would expire.
+#[derive(Clone, Default)]
+struct Timed {
+    map: Map,
+    delay: Duration,
+    keys: Arc<AtomicUsize>,
+    expiries: Arc<Mutex<HashMap<String, Instant>>>,
+}
+
+impl Timed {
+    fn travel(&self, keys: usize, deadline: Instant) -> Result<(), RemoteError> {
+        self.keys.fetch_add(keys, Ordering::SeqCst);
+        let left = deadline.saturating_duration_since(Instant::now());
+        std::thread::sleep(self.delay.min(left));
+        if self.delay > left { Err(RemoteError::new("late")) } else { Ok(()) }
+    }
+
+    fn note<'a>(&self, lives: impl Iterator<Item = (&'a str, Duration)>) {
+        self.expiries
+            .lock()
+            .unwrap()
+            .extend(lives.map(|(key, life)| (key.to_owned(), Instant::now() + life)));
+    }
+}
+
+impl RemoteStore for Timed {
+    fn get(&self, keys: &[&str], deadline: Instant) -> Result<Vec<Option<Vec<u8>>>, RemoteError> {
+        self.travel(keys.len(), deadline).and_then(|()| self.map.get(keys, deadline))
+    }
+
+    fn put(&self, values: &[(&str, &[u8])], deadline: Instant) -> Result<(), RemoteError> {
+        self.travel(values.len(), deadline).and_then(|()| self.map.put(values, deadline))
+    }
+
+    fn touch(&self, keys: &[&str], deadline: Instant) -> Result<Vec<bool>, RemoteError> {
+        self.travel(keys.len(), deadline).and_then(|()| self.map.touch(keys, deadline))
+    }
+
+    fn put_for(
+        &self,
+        values: &[(&str, &[u8], Duration)],
+        deadline: Instant,
+    ) -> Result<(), RemoteError> {
+        self.note(values.iter().map(|&(key, _, life)| (key, life)));
+        self.put(&values.iter().map(|&(key, value, _)| (key, value)).collect::<Vec<_>>(), deadline)
+    }
+
+    fn touch_for(
+        &self,
+        keys: &[(&str, Duration)],
+        deadline: Instant,
+    ) -> Result<Vec<bool>, RemoteError> {
+        self.note(keys.iter().copied());
+        self.touch(&keys.iter().map(|&(key, _)| key).collect::<Vec<_>>(), deadline)
+    }
+}
+
+#[test]
+fn a_hurried_lookup_costs_a_slow_store_none_of_its_writes() {
+    let (layout, store) =
+        (dense(&Device::cpu()), Timed { delay: Duration::from_millis(120), ..Timed::default() });
+    let ((cache, scope), mut engine) = (machine(&layout, store), Engine::new(&layout));
+    (0..4).for_each(|name| _ = engine.store(&cache, &scope, &text(name, 16)));
+    cache.prefetch(&scope, &text(77, 17), Duration::from_millis(20)).unwrap().wait();
+    cache.settle().unwrap();
+    assert_eq!(cache.stats().remote.skipped, Default::default());
+}
+
+#[test]
+fn a_shared_prefix_is_renewed_by_its_branches_and_a_flush_asks_about_it_once() {
+    let (layout, store) = (dense(&Device::cpu()), Timed::default());
+    let ((cache, scope), mut engine) = (machine(&layout, store.clone()), Engine::new(&layout));
+    let mut write = |tokens: &[u32]| {
+        let before = store.expiries.lock().unwrap().clone();
+        engine.store(&cache, &scope, tokens);
+        cache.settle().unwrap();
+        let after = store.expiries.lock().unwrap().clone();
+        after.into_keys().filter(|key| !before.contains_key(key)).collect::<Vec<_>>()
+    };
+    let prefix = write(&text(0, 200));
+    std::thread::sleep(Duration::from_millis(100));
+    let cold = write(&text(1, 8));
+    std::thread::sleep(Duration::from_millis(100));
+    (100..130).for_each(|name| _ = write(&[text(0, 200), text(name, 4)].concat()));
+    let expiries =
+        |keys: Vec<String>| keys.into_iter().map(|key| store.expiries.lock().unwrap()[&key]);
+    assert!(expiries(prefix).min() > expiries(cold).max());
+
+    store.keys.store(0, Ordering::SeqCst);
+    cache.flush().unwrap();
+    assert!(store.keys.load(Ordering::SeqCst) <= 3 * 82 + 3 * 31);
+}
+
+#[test]
+fn the_resident_start_of_a_prompt_stays_while_the_store_is_asked_for_the_rest() {
+    let (layout, store) = (dense(&Device::cpu()), Interrupted::default());
+    let ((cache, scope), mut engine) =
+        (open(sized(&layout, 0, 8).remote(store.clone())), Engine::new(&layout));
+    engine.store(&cache, &scope, &text(1, 32));
+    cache.flush().unwrap();
+    assert_eq!(from_remote(&mut engine, (&cache, &scope), &text(1, 8)), 8);
+    let (same, leased) = (cache.clone(), Arc::new(AtomicUsize::new(0)));
+    let seen = leased.clone();
+    *store.1.lock().unwrap() = Some(Box::new(move || {
+        seen.store(same.stats().host.leased_bytes as usize, Ordering::SeqCst)
+    }));
+    cache.prefetch(&scope, &text(1, 33), Duration::from_secs(20)).unwrap().wait();
+    assert_eq!(
+        (leased.load(Ordering::SeqCst), engine.hit(&cache, &scope, &text(1, 32))),
+        (2 * 256, 32)
+    );
+}

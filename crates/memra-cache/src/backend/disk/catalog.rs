@@ -41,16 +41,21 @@ pub(super) struct Catalog {
     /// The last record of each prompt that the flush under way has written, the hottest first. They
     /// are pinned, so that colder ones cannot displace them.
     flushed: Vec<NodeId>,
+    /// How many more it had written to a folder that has since been lost.
+    pub(super) flushed_in_vain: u64,
 }
 
 impl Catalog {
-    pub(super) fn new(budget: u64, DiskPlan { layout, eviction, .. }: &DiskPlan) -> Self {
+    pub(super) fn new(
+        budget: u64,
+        DiskPlan { layout, eviction, tenant_share, .. }: &DiskPlan,
+    ) -> Self {
         let page_cost = cost(padded(layout.page_bytes()));
         let plan = IndexPlan {
             key_len: layout.page_tokens() + layout.lookahead(),
             page_cost,
             pages_need_checkpoint: layout.needs_checkpoint(),
-            default_share: 1.0,
+            default_share: *tenant_share,
         };
         let policy = eviction.policy((budget / page_cost.bytes) as usize);
         let mut catalog = Self {
@@ -62,6 +67,7 @@ impl Catalog {
             ceiling: None,
             open: VecDeque::new(),
             flushed: Vec::new(),
+            flushed_in_vain: 0,
         };
         catalog.set_budget(budget);
         catalog
@@ -129,8 +135,9 @@ impl Catalog {
         self.place(id).into_iter().for_each(|place| self.runs.note_use(place));
     }
 
-    /// Pins the record that `chain` follows, or its root. Also returns since when it has been open.
-    pub(super) fn open(&mut self, chain: &Chain) -> Option<(NodeId, Instant)> {
+    /// Pins the record that `chain` follows, or its root. Also returns since when it has been open,
+    /// if it was.
+    pub(super) fn open(&mut self, chain: &Chain) -> Option<(NodeId, Option<Instant>)> {
         self.index.set_time(chain.now);
         if self.ceiling.is_some_and(|(_, since)| since.elapsed() > CEILING_LASTS) {
             self.lift_ceiling();
@@ -142,10 +149,10 @@ impl Catalog {
         };
         let earlier = self.open.iter().rposition(|&(last, _)| last == parent);
         let Some((_, since)) = earlier.and_then(|place| self.open.remove(place)) else {
-            return Some((parent, Instant::now()));
+            return Some((parent, None));
         };
         self.index.unpin(parent);
-        Some((parent, since))
+        Some((parent, Some(since)))
     }
 
     /// Ends a write of `chain`, and takes over the pin on its `last` record. What was not written
@@ -218,9 +225,7 @@ impl Catalog {
     /// Returns whether there were any.
     pub(super) fn cut(&mut self, run: RunId, len: u64) -> bool {
         self.note_discards();
-        let mut slots = self.runs.get(run).into_iter().flat_map(|run| run.slots());
-        let lost = slots.find(|slot| slot.offset + slot.bytes > len).map(|slot| slot.node);
-        drop(slots);
+        let lost = self.runs.get(run).and_then(|run| run.first_beyond(len));
         lost.into_iter().for_each(|id| {
             self.count_error();
             self.index.discard(id);
@@ -231,6 +236,8 @@ impl Catalog {
     /// Forgets every record, and leaves the files alone.
     pub(super) fn lose_everything(&mut self) {
         self.index.purge(None);
+        self.flushed_in_vain += self.flushed.len() as u64;
+        while self.close_oldest() || self.release_coldest() {}
         self.take_changes();
         self.count_error();
     }

@@ -89,9 +89,9 @@ impl Folder {
         let root = self.files.root();
         let failed = || Error::io(format!("write to {}", root.display()));
         if self.found.as_ref() != Some(&self.wanted) || !Manifest::path(root).exists() {
+            self.files.remove_incoming();
             self.wanted.write(root).map_err(failed())?;
             self.found = Manifest::read(root)?;
-            self.files.remove_incoming();
         }
         create_folder(&self.files.runs()).map_err(failed())
     }
@@ -154,7 +154,7 @@ impl Folder {
     /// Makes our own files durable, and no other program's.
     pub(super) fn sync(&mut self) -> Result<()> {
         let paths: Vec<_> = self.unsynced.iter().map(|name| self.files.path(name)).collect();
-        let sync_all = |paths: &[PathBuf]| paths.iter().try_for_each(|path| sync(path));
+        let sync_all = |paths: &[PathBuf]| paths.iter().try_for_each(|path| sync_run(path));
         let synced = thread::scope(|threads| {
             let shares = paths.chunks(paths.len().div_ceil(MOST_SYNCING).max(1));
             let start =
@@ -226,6 +226,13 @@ fn set_modified(path: &Path, time: SystemTime) -> io::Result<()> {
         &Timestamps { last_access: time, last_modification: time },
         AtFlags::empty(),
     )?)
+}
+
+/// After a failure Linux drops the data, and the next attempt succeeds. So the file is removed, for
+/// its records to be written again.
+fn sync_run(path: &Path) -> io::Result<()> {
+    let sync = |file: File| file.sync_all().inspect_err(|_| _ = fs::remove_file(path));
+    unless_missing(File::open(path).and_then(sync))
 }
 
 fn sync(path: &Path) -> io::Result<()> {

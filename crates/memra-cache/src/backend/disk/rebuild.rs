@@ -10,7 +10,7 @@ use super::scan::{Scanned, ScannedFile};
 use super::{Catalog, DiskPlan};
 use crate::backend::Record;
 use crate::format::{Flaw, Name, Origin};
-use crate::index::{NodeId, Occasion};
+use crate::index::{NodeId, Occasion, Tier};
 use crate::model::{Owner, Scope};
 
 /// A record's file and its position there.
@@ -58,11 +58,14 @@ impl Catalog {
         strays.iter().for_each(|_| self.count_error());
         files.sort_unstable_by(|a, b| (b.used, &b.name).cmp(&(a.used, &a.name)));
 
-        self.index.set_default_share(1.0);
+        self.index.suspend_shares(true);
+        let evictions = self.index.evictions(Tier::Host);
         let mut rebuild = Rebuild::new(self, plan, &files);
         let ends: Vec<_> = (0..files.len()).filter_map(|file| rebuild.keep_file(file)).collect();
         let Rebuild { runs, fates, .. } = rebuild;
-        self.index.set_default_share(plan.tenant_share);
+        // A reused id would put a record after another prompt's page.
+        assert_eq!(self.index.evictions(Tier::Host), evictions, "rebuilding evicts nothing");
+        self.index.suspend_shares(false);
         for &end in ends.iter().rev() {
             self.index.touch_end(Occasion::Store { reply_tokens: 0 }, end);
         }

@@ -62,8 +62,12 @@ pub(super) struct Change {
 }
 
 impl Run {
-    pub(super) fn slots(&self) -> impl Iterator<Item = &Slot> {
-        self.slots.iter().flatten()
+    /// The first of its records that a file of `len` bytes does not hold.
+    pub(super) fn first_beyond(&self, len: u64) -> Option<NodeId> {
+        let is_padded = matches!(self.file, FileName::Run(_));
+        let end =
+            |slot: &Slot| slot.offset + if is_padded { padded(slot.bytes) } else { slot.bytes };
+        self.slots.iter().flatten().find(|slot| end(slot) > len).map(|slot| slot.node)
     }
 
     /// Where its last record's room ends.

@@ -78,8 +78,12 @@ impl Disk {
                 catalog.pause();
             }
             let (mut last, since) = catalog.open(chain).ok_or(Stop::Orphaned)?;
-            let (mut known, mut runs) =
-                (0, Vec::from_iter(catalog.place(last).map(|place| place.run)));
+            // A prompt that is open has had its earlier files seen, and so has one in a flush.
+            let earlier = if since.is_some() || chain.flushing { 1 } else { usize::MAX };
+            let places =
+                catalog.index.ancestors(last).take(earlier).filter_map(|id| catalog.place(id));
+            let (mut known, mut runs) = (0, places.map(|place| place.run).collect::<Vec<_>>());
+            runs.dedup();
             while let Some(Link { header, .. }) = chain.links.get(known)
                 && let Some(child) = catalog.index.child(last, &header.key())
             {
@@ -115,7 +119,10 @@ impl Disk {
             });
             if !was_cut {
                 let written = Written { links: known, ..Written::default() };
-                return Ok((Progress { last, admitted: known, written }, since));
+                return Ok((
+                    Progress { last, admitted: known, written },
+                    since.unwrap_or_else(Instant::now),
+                ));
             }
             self.catalog.lock_last().index.unpin(last);
         }

@@ -1,7 +1,8 @@
 //! Sparing callers the wait for a store that has stopped answering, and noticing when it is back.
 //!
-//! A call that runs out of time, or a long silence, starts a probe. Calls fail at once until the
-//! probe has an answer, which a store that was only paused gives the moment that it resumes.
+//! A call that runs out of time, or a long silence, starts a probe. Lookups miss at once until the
+//! probe has an answer, which a store that was only paused gives the moment that it resumes. Writes
+//! wait for its first attempt, and after that fail at once too.
 
 use std::sync::Arc;
 use std::thread;
@@ -13,8 +14,8 @@ use super::{RemoteError, RemoteStore, era_key};
 use crate::backend::after;
 
 const LONG_SILENCE: Duration = Duration::from_millis(500);
-/// A call may have run out of time only because its caller was in a hurry. So others wait this long
-/// for the probe before they fail.
+/// A call may have run out of time only because its caller was in a hurry. So lookups go on for this
+/// long after the probe starts.
 const GRACE: Duration = Duration::from_millis(50);
 
 pub(super) struct Watched {
@@ -57,7 +58,14 @@ impl Watched {
     ) -> Result<T, RemoteError> {
         let mut state = self.review();
         while let Some(since) = state.probing_since {
-            if self.answered.wait_until(&mut state, deadline.min(since + GRACE)).timed_out() {
+            if self
+                .answered
+                .wait_until(
+                    &mut state,
+                    deadline.min(after(self.timeout.saturating_sub(since.elapsed()))),
+                )
+                .timed_out()
+            {
                 return Err(RemoteError::silent());
             }
         }

@@ -125,12 +125,12 @@ impl RedisStore {
             || Client::open(url),
             |certificates| Client::build_with_tls(url, certificates),
         )?;
-        let mut link = Link::connect(client, &self.urls, deadline)?;
-        if !self.has_advised.load(Ordering::Relaxed) {
-            let advice = advice::ask(&mut link, deadline)?;
-            if let (false, Some(advice)) = (self.has_advised.swap(true, Ordering::Relaxed), advice)
-            {
-                tracing::warn!("{advice}");
+        let mut link = Link::connect(client.clone(), &self.urls, deadline)?;
+        if !self.has_advised.swap(true, Ordering::Relaxed) {
+            match advice::ask(&mut link, deadline) {
+                Ok(advice) => advice.into_iter().for_each(|advice| tracing::warn!("{advice}")),
+                // Some proxies hang up on a command that they do not know.
+                Err(_) => return Link::connect(client, &self.urls, deadline),
             }
         }
         Ok(link)

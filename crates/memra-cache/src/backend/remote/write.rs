@@ -41,7 +41,8 @@ impl Remote {
         let its_keys = |link: &Link| -> Option<Vec<_>> {
             let value = if link.replaces { None } else { values.next().flatten() };
             let (found, _) = Header::read_whole(&mut &value?[..]).ok()?;
-            let life = self.life(chain.renewed, found.pages_before);
+            // Another machine may have just renewed it, and its life must not be cut.
+            let life = self.life(Instant::now(), found.pages_before);
             let is_it = found.name() == link.name && found.checkpoint == link.header.checkpoint;
             is_it.then(|| {
                 keys.all(&link.name, found.stored_bytes()).map(|key| (key, life)).collect()

@@ -2,6 +2,7 @@
 
 use std::ops::Range;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Instant;
 
 use super::Growth;
@@ -24,6 +25,8 @@ pub(super) struct Writer {
     /// Prompts that go through an entry whose bytes had not arrived yet.
     waiting: Vec<Growth>,
     scratch: Scratch,
+    /// How many flushes have begun.
+    flushes: u64,
 }
 
 #[derive(Clone)]
@@ -40,9 +43,16 @@ enum Mark {
 struct Record {
     owner: Arc<Owner>,
     name: Name,
-    /// When the tier was last asked about every entry before this one, and how many pages that was.
-    renewed: Instant,
-    renewed_pages: u32,
+    renewal: Arc<Renewal>,
+    /// The number of the flush that last made sure of it and of all before it, or zero.
+    flush: u64,
+}
+
+/// The last time that the tier was asked about the whole of a prompt. Its branches share this.
+struct Renewal {
+    at: Instant,
+    /// How many entries have been written after it since, in all its branches.
+    grown: AtomicU64,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -64,7 +74,7 @@ enum Scrutiny {
 impl Writer {
     pub(super) fn new(backend: usize) -> Self {
         let (marks, waiting, scratch) = Default::default();
-        Self { backend, marks, waiting, scratch }
+        Self { backend, marks, waiting, scratch, flushes: 0 }
     }
 
     pub(super) fn write(&mut self, tiers: &Arc<Tiers>, growth: Growth) {
@@ -83,6 +93,7 @@ impl Writer {
     pub(super) fn flush(&mut self, tiers: &Arc<Tiers>, hottest_first: &[Growth]) -> Result<()> {
         let backend = &*tiers.backends[self.backend];
         backend.revive();
+        self.flushes += 1;
         let (mut order, mut prompts, mut disk_full) = (Vec::from_iter(hottest_first), 0, None);
         if !backend.is_local() {
             order.reverse();
@@ -95,7 +106,7 @@ impl Writer {
             }
         }
         backend.settle();
-        backend.sync().inspect_err(|error| tiers.count_error(backend.tier(), error))?;
+        backend.end_flush().inspect_err(|error| tiers.count_error(backend.tier(), error))?;
         let unwritten = (prompts > 0).then_some(Error::Unwritten { tier: backend.tier(), prompts });
         disk_full.or(unwritten).map_or(Ok(()), Err)
     }
@@ -156,7 +167,7 @@ impl Writer {
             for (link, &node) in links.iter_mut().zip(window) {
                 link.replaces &= self.record(node).is_none();
             }
-            let Record { owner, name, renewed, .. } = parent.clone();
+            let (owner, name, renewed) = (parent.owner.clone(), parent.name, parent.renewal.at);
             let flushing = scrutiny == Scrutiny::Flush;
             let chain = Chain { owner, parent: name, links, renewed, flushing, now: tiers.now() };
             let written =
@@ -197,22 +208,29 @@ impl Writer {
     ) -> Option<(Record, Vec<NodeRef>)> {
         let backwards = std::iter::once(&growth.last).chain(growth.fresh.iter().rev());
         let last = backwards.chain([&growth.known]).find_map(|&node| index.resolve(node))?;
-        let (now, pages) = (Instant::now(), index.depth(last) as u32);
-        let Ancestry { start, mut entries } = index
-            .ancestry(last, |node| scrutiny == Scrutiny::NewEntries && self.record(node).is_some());
+        let flush = if scrutiny == Scrutiny::Flush { self.flushes } else { 0 };
+        let is_known = |record: &Record| match scrutiny {
+            Scrutiny::NewEntries => true,
+            Scrutiny::WholePrompt => false,
+            Scrutiny::Flush => record.flush == flush,
+        };
+        let Ancestry { start, mut entries } =
+            index.ancestry(last, |node| self.record(node).is_some_and(is_known));
         let owner = match start {
             Err(owner) => owner,
             Ok(node) => {
-                let record = self.record(node)?;
-                let old = record.renewed_pages.min(index.depth(node.id()) as u32);
-                if !backend.needs_renewal(now - record.renewed, old.into(), (pages - old).into()) {
-                    return Some((Record { renewed_pages: old, ..record.clone() }, entries));
+                let (record, pages) = (self.record(node)?, index.depth(node.id()) as u64);
+                let (Renewal { at, grown }, new) = (&*record.renewal, entries.len() as u64);
+                let grown = grown.fetch_add(new, Ordering::Relaxed) + new;
+                if flush > 0 || !backend.needs_renewal(at.elapsed(), pages, grown) {
+                    return Some((Record { flush, ..record.clone() }, entries));
                 }
                 entries = index.ancestry(last, |_| false).entries;
                 record.owner.clone()
             }
         };
-        Some((Record { name: owner.name, owner, renewed: now, renewed_pages: pages }, entries))
+        let renewal = Arc::new(Renewal { at: Instant::now(), grown: AtomicU64::new(0) });
+        Some((Record { name: owner.name, owner, renewal, flush }, entries))
     }
 
     /// Counts those of `entries` that have not been counted, or written, before.
