@@ -29,6 +29,9 @@ pub(crate) trait Backend: Send + Sync + 'static {
     /// Whether it knows what it holds without I/O, so that a lookup may [`find`](Self::find) in it.
     fn is_local(&self) -> bool;
 
+    /// How many threads should read from it.
+    fn readers(&self) -> usize;
+
     /// Its longest hit for a prompt, which counts as a use. It may answer `None` for a hit that is
     /// no longer than the resident one.
     fn find(self: Arc<Self>, query: &Query<'_>) -> Result<Option<Match>>;
@@ -194,6 +197,10 @@ pub(crate) trait Source {
 /// Payloads that stay in place until this is dropped.
 pub(crate) trait Payloads: Send {
     fn list(&self) -> Vec<Payload<'_>>;
+
+    /// Follows each with zeros up to a `multiple` of bytes, where its memory has the room. Only one
+    /// tier may ask for this.
+    fn pad(&mut self, multiple: u64);
 
     /// How many of them, from the first, pass their check. The one that fails is dropped from memory.
     fn verify(&self) -> usize;

@@ -125,12 +125,11 @@ impl Memory {
         }
     }
 
-    /// Like [`locate_entry`](Self::locate_entry) for a host copy, with the rest of its last frame.
-    pub(crate) fn room_of(&self, entry: &Entry) -> Located {
+    /// How much of a host copy's last frame lies beyond its stored bytes.
+    pub(crate) fn spare_bytes(&self, entry: &Entry) -> u64 {
         let plain_bytes = self.shape(entry.checkpoint.as_deref()).bytes;
         let last_part = entry.packed.sizes().last().copied().unwrap_or(plain_bytes);
-        self.locate_entry(entry)
-            .lengthened(last_part.next_multiple_of(self.grid.host_frame) - last_part)
+        last_part.next_multiple_of(self.grid.host_frame) - last_part
     }
 
     pub(crate) fn on_host(&self, frames: &Frames, shape: &Shape, packed: &Packed) -> Located {

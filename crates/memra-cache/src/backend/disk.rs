@@ -161,6 +161,11 @@ impl Backend for Disk {
         true
     }
 
+    /// With 8 MiB in each read, these keep an array of drives busy.
+    fn readers(&self) -> usize {
+        8
+    }
+
     fn find(self: Arc<Self>, query: &Query<'_>) -> Result<Option<Match>> {
         Ok(self.catalog.lock().find(query, self.clone()))
     }

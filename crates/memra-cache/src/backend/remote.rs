@@ -91,6 +91,10 @@ impl Backend for Remote {
         false
     }
 
+    fn readers(&self) -> usize {
+        4
+    }
+
     fn find(self: Arc<Self>, query: &Query<'_>) -> Result<Option<Match>> {
         self.search(query)
     }

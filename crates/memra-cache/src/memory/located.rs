@@ -58,9 +58,15 @@ impl Located {
         located
     }
 
-    pub(super) fn lengthened(mut self, bytes: u64) -> Self {
+    /// Adds the `bytes` that follow it in memory.
+    pub(crate) fn lengthened(mut self, bytes: u64) -> Self {
         self.0.last_mut().into_iter().for_each(|last| last.bytes += bytes);
         self
+    }
+
+    /// How many bytes it has, and the address after the last. `None` if it has none.
+    pub(crate) fn end(&self) -> Option<(u64, u64)> {
+        self.0.last().map(|last| (last.offset + last.bytes, last.address + last.bytes))
     }
 
     /// Lays `bytes` over `spans` of memory, each an address and a size, less their first `skip`.

@@ -146,6 +146,24 @@ impl Payloads for Fetched {
         self.entries.iter().map(payload).collect()
     }
 
+    fn pad(&mut self, multiple: u64) {
+        for (entry, located) in &mut self.entries {
+            let Some((bytes, end)) = located.end() else { continue };
+            let spare = match entry.tier {
+                Tier::Host => self.tiers.memory.spare_bytes(entry),
+                _ => end.next_multiple_of(ALIGNMENT) - end,
+            };
+            if let zeros @ 1.. = bytes.next_multiple_of(multiple) - bytes
+                && zeros <= spare
+            {
+                // SAFETY: the bytes are in the entry's held frame or its part of the scratch memory,
+                // and are no part of the entry, so nothing else uses them.
+                unsafe { std::ptr::write_bytes(end as *mut u8, 0, zeros as usize) };
+                *located = std::mem::take(located).lengthened(zeros);
+            }
+        }
+    }
+
     fn verify(&self) -> usize {
         let is_sound = |((entry, _), payload): &(&(Entry, Located), Payload<'_>)| {
             entry.checksum == Some(payload.checksum())

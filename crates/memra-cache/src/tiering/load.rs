@@ -58,7 +58,8 @@ pub(crate) struct Candidate {
 
 impl Loader {
     pub(crate) fn start(tiers: &Arc<Tiers>, timeout: Duration) -> Result<Arc<Self>> {
-        let workers = tiers.backends.iter().map(|backend| Workers::start(backend.tier()));
+        let workers =
+            tiers.backends.iter().map(|backend| Workers::start(backend.tier(), backend.readers()));
         Ok(Arc::new(Self {
             tiers: tiers.clone(),
             workers: workers.collect::<Result<_>>()?,

@@ -7,7 +7,8 @@ use memra_cache::{
 };
 use memra_core::testing::{on_every_backend, on_every_pair};
 use memra_core::{DType, Device};
-use memra_pinned::Copier;
+use memra_pinned::packing::most_bytes;
+use memra_pinned::{Arena, Copier};
 use memra_tensor::Root;
 use tempfile::tempdir;
 
@@ -348,4 +349,21 @@ fn the_fixtures_of_format_2_open() {
         let lease = cache.lookup(&scope, &text(1, 10)).unwrap();
         assert_eq!((lease.tokens(), &*lease.audit_digest().unwrap().to_string()), (9, DIGEST));
     }
+}
+
+#[test]
+fn a_payloads_padding_on_disk_has_nothing_of_its_frames_earlier_contents() {
+    let layout = Layout::new(4, [Plane::rows("kv", &Device::cpu(), DType::BF16, 8192)]).unwrap();
+    let (arena, folder) = (Arena::reserve(&Device::cpu(), 4 << 20).unwrap(), tempdir().unwrap());
+    drop(arena.lease(4 << 20).unwrap().fill(0xcc));
+    let builder = Cache::builder(&layout).host_memory(arena.lease(4 << 20).unwrap());
+    let (cache, scope) = open(builder.disk(folder.path(), 1 << 30));
+    Engine::new(&layout).store(&cache, &scope, &text(1, 8));
+    cache.flush().unwrap();
+    let (file, size) =
+        (std::fs::read(&files(folder.path())[0]).unwrap(), most_bytes(64 << 10) as usize);
+    let padding =
+        file[4096..].chunks(size.next_multiple_of(512)).take(2).flat_map(|room| &room[size..]);
+    assert!(padding.copied().eq([0; 2 * 384]));
+    assert_eq!(verify_disk(folder.path()).unwrap().pages, 2);
 }

@@ -129,8 +129,10 @@ impl Reads {
         entries: &[&(Record, Entry)],
         arrived: &mut dyn FnMut(&[Checksum]),
     ) -> Result<()> {
+        let room =
+            |entry| tiers.memory.locate_entry(entry).lengthened(tiers.memory.spare_bytes(entry));
         // SAFETY: the frames are this read's alone.
-        let frames = |entry| unsafe { tiers.memory.room_of(entry).slices() };
+        let frames = |entry| unsafe { room(entry).slices() };
         let plain_bytes = |entry: &Entry| tiers.memory.shape(entry.checkpoint.as_deref()).bytes;
         let size =
             |(record, entry): &(Record, Entry)| record.packed.stored_bytes(plain_bytes(entry));

@@ -11,10 +11,6 @@ use parking_lot::Mutex;
 use crate::error::{Error, Result};
 use crate::index::Tier;
 
-/// How many read from each tier. With 8 MiB in each read, the disk's keep an array of drives busy.
-const DISK_THREADS: usize = 8;
-const REMOTE_THREADS: usize = 4;
-
 /// Work that is done in turns, so that a short load does not wait for the whole of a long one.
 pub(super) trait Task: Send + Sync {
     /// Does one part. If there are more, it first hands itself to `requeue`.
@@ -34,10 +30,9 @@ impl<F: FnOnce() + Send> Task for Once<F> {
 pub(super) struct Workers(Arc<Sender<Arc<dyn Task>>>);
 
 impl Workers {
-    pub(super) fn start(tier: Tier) -> Result<Self> {
+    pub(super) fn start(tier: Tier, threads: usize) -> Result<Self> {
         let (tasks, inbox) = unbounded::<Arc<dyn Task>>();
         let tasks = Arc::new(tasks);
-        let threads = if tier == Tier::Disk { DISK_THREADS } else { REMOTE_THREADS };
         for inbox in std::iter::repeat_n(inbox, threads) {
             let tasks = Arc::downgrade(&tasks);
             let requeue = move |task| _ = tasks.upgrade().map(|tasks| tasks.send(task));

@@ -9,7 +9,7 @@ use std::time::SystemTime;
 use memra_pinned::Checksum;
 
 use super::Progress;
-use crate::backend::disk::files::{BLOCK, FileName, padded};
+use crate::backend::disk::files::{BLOCK, FileName, SECTOR, padded};
 use crate::backend::disk::runs::{Place, Slot};
 use crate::backend::disk::scan::batch_overhead;
 use crate::backend::disk::{Disk, direct};
@@ -147,6 +147,8 @@ impl Disk {
 impl Batch {
     pub(super) fn write_payloads(mut self) -> Self {
         let sound = &self.records[..self.payloads.verify().min(self.records.len())];
+        // Padding from elsewhere would break the write into many small pieces, which drives take slowly.
+        self.payloads.pad(SECTOR);
         let (payloads, mut pieces) = (self.payloads.list(), Vec::new());
         for (record, payload) in sound.iter().zip(payloads) {
             let mut offset = record.room.start;
