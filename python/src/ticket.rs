@@ -1,0 +1,83 @@
+//! Work in flight.
+
+use std::time::Duration;
+
+use memra_cache::memra_pinned::wait;
+use pyo3::IntoPyObjectExt;
+use pyo3::prelude::*;
+use pyo3::types::{PyGenericAlias, PyType};
+
+use crate::arguments::Seconds;
+use crate::error::{Error, Result};
+use crate::handle::Handle;
+
+/// Work in flight that ends in a result. Dropping it neither cancels the work nor waits for it.
+#[pyclass(frozen, module = "memra_llm")]
+pub struct Ticket(Handle<Box<dyn Pending>>);
+
+#[pymethods]
+impl Ticket {
+    /// Whether the work has ended, well or badly, so that `wait` will not block.
+    fn done(&self, py: Python<'_>) -> Result<bool> {
+        self.0.quick(py, |pending| pending.is_ready())
+    }
+
+    /// Blocks until the work ends, and gives its result once.
+    ///
+    /// After `timeout` seconds it raises `TryLaterError`, and can be called again.
+    #[pyo3(signature = (timeout=None))]
+    fn wait(&self, py: Python<'_>, timeout: Option<Seconds>) -> Result<Py<PyAny>> {
+        let result = self.0.blocking(py, |pending| pending.wait(timeout.map(|time| time.0)))?;
+        Ok(result(py)?)
+    }
+
+    #[classmethod]
+    #[pyo3(signature = (item, /))]
+    fn __class_getitem__<'py>(
+        class: &Bound<'py, PyType>,
+        item: &Bound<'py, PyAny>,
+    ) -> PyResult<Bound<'py, PyGenericAlias>> {
+        PyGenericAlias::new(class.py(), class.as_any(), item)
+    }
+}
+
+impl Ticket {
+    /// Wraps any crate's ticket. `convert` runs without the GIL.
+    pub fn new<T, E, R>(ticket: wait::Ticket<T, E>, convert: fn(T) -> R) -> Self
+    where
+        E: From<wait::Error> + Into<Error>,
+        R: for<'py> IntoPyObject<'py> + Send + 'static,
+        wait::Ticket<T, E>: Send,
+    {
+        Self(Handle::new("ticket", Box::new((ticket, convert))))
+    }
+}
+
+/// A result that becomes a Python object once the GIL is held again.
+type Outcome = Box<dyn FnOnce(Python<'_>) -> PyResult<Py<PyAny>> + Send>;
+
+trait Pending: Send {
+    fn is_ready(&self) -> bool;
+    fn wait(&mut self, timeout: Option<Duration>) -> Result<Outcome>;
+}
+
+impl<T, E, R> Pending for (wait::Ticket<T, E>, fn(T) -> R)
+where
+    E: From<wait::Error> + Into<Error>,
+    R: for<'py> IntoPyObject<'py> + Send + 'static,
+    wait::Ticket<T, E>: Send,
+{
+    fn is_ready(&self) -> bool {
+        self.0.is_ready()
+    }
+
+    fn wait(&mut self, timeout: Option<Duration>) -> Result<Outcome> {
+        let (ticket, convert) = self;
+        let value = match timeout {
+            Some(timeout) => ticket.wait_timeout(timeout),
+            None => ticket.wait_with(&mut wait::Waiter::default()),
+        };
+        let result = convert(value.map_err(Into::into)?);
+        Ok(Box::new(|py| result.into_py_any(py)))
+    }
+}
