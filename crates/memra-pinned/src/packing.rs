@@ -39,6 +39,11 @@ pub const fn most_bytes(plain: u64) -> u64 {
     table::bytes(plain) + plain.next_multiple_of(ALIGNMENT as u64)
 }
 
+/// The fewest bytes that a section of `plain` bytes packs to.
+pub(crate) const fn least_bytes(plain: u64) -> u64 {
+    most_bytes(plain) - plain / TILE_BYTES as u64 * (TILE_BYTES - tile::LEAST_BYTES) as u64
+}
+
 /// Packs `plain` as one section, which starts `position` bytes into its page, and appends it to
 /// `out`. Its size is a multiple of 16.
 ///

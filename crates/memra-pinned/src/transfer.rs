@@ -9,7 +9,7 @@ mod section;
 mod staging;
 mod twin;
 
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use memra_core::{Device, Kernel, Launch, Module, Ptx, Stream};
 use parking_lot::Mutex;
@@ -25,6 +25,8 @@ use crate::wait::Completions;
 
 const PTX: Ptx<'static> = Ptx::new(include_str!("../ptx/transfer.sm_80.ptx"))
     .with_sm_90(include_str!("../ptx/transfer.sm_90.ptx"));
+const PACKING_PTX: Ptx<'static> = Ptx::new(include_str!("../ptx/packing.sm_80.ptx"))
+    .with_sm_90(include_str!("../ptx/packing.sm_90.ptx"));
 
 /// Runs checked transfers on one device. Clones share its kernel and scratch memory.
 #[derive(Clone, Debug)]
@@ -38,6 +40,8 @@ struct Inner {
     completions: Completions,
     /// `None` on the host.
     kernels: Option<Kernels>,
+    /// Loaded when first wanted, and never on the host.
+    packing: OnceLock<PackingKernels>,
     staging: Option<Mutex<Staging>>,
 }
 
@@ -45,6 +49,13 @@ struct Inner {
 struct Kernels {
     list: Kernel,
     grid: Kernel,
+}
+
+#[derive(Debug)]
+struct PackingKernels {
+    measure: Kernel,
+    pack: Kernel,
+    unpack: Kernel,
 }
 
 /// Which way pieces go. It sets how much of the card moves them.
@@ -86,7 +97,8 @@ impl Copier {
         let staging =
             (bytes > 0).then(|| Staging::new(device, bytes).map(Mutex::new)).transpose()?;
         let (shelf, completions) = (Shelf::default(), Completions::new(device)?);
-        Ok(Self(Arc::new(Inner { shelf, device: device.clone(), completions, kernels, staging })))
+        let (device, packing) = (device.clone(), OnceLock::new());
+        Ok(Self(Arc::new(Inner { shelf, device, completions, kernels, packing, staging })))
     }
 
     /// The device that the transfers run on.
@@ -95,16 +107,22 @@ impl Copier {
     }
 
     /// Whether transfers on this device can [`pack`](Transfer::pack) and
-    /// [`unpack`](Transfer::unpack). Only host devices can.
+    /// [`unpack`](Transfer::unpack). Every host and CUDA device can.
     pub fn can_pack(&self) -> bool {
-        !self.device().is_cuda()
+        true
     }
 
-    /// Gets ready to pack and unpack, which the first such transfer would otherwise wait for. It
-    /// fails unless the device [can pack](Self::can_pack).
+    /// Loads the packing kernels, which the first transfer that packs or unpacks would otherwise
+    /// wait for. The driver compiles them on a machine's first use, which can take seconds.
     pub fn prepare_packing(&self) -> Result<(), Error> {
-        if !self.can_pack() {
-            return Err(memra_core::Error::Unsupported { what: "packing on a CUDA device" }.into());
+        if self.device().is_cuda() && self.0.packing.get().is_none() {
+            let module = Module::load(self.device(), PACKING_PTX)?;
+            let kernels = PackingKernels {
+                measure: module.kernel(c"measure_sections")?,
+                pack: module.kernel(c"pack_sections")?,
+                unpack: module.kernel(c"unpack_sections")?,
+            };
+            self.0.packing.get_or_init(|| kernels);
         }
         Ok(())
     }

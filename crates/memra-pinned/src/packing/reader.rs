@@ -1,7 +1,7 @@
 //! Finding tiles in packed bytes that may be scattered, cut short or damaged.
 
 use super::table::{self, Word};
-use super::tile::{self, TILE_BYTES, Tile};
+use super::tile::{self, Tile};
 
 /// Unpacks the tiles of one section, in any order.
 pub(crate) struct Reader<'a> {
@@ -30,12 +30,12 @@ impl<'a> Reader<'a> {
         index: u64,
         carry: impl FnOnce(&[u8]) -> Option<&'s [u8]>,
     ) -> &'s [u8] {
-        let plain_bytes = (self.plain_bytes - index * TILE_BYTES as u64).min(TILE_BYTES as u64);
+        let plain_bytes = tile::plain_bytes(self.plain_bytes, index);
         let place = self.place(index);
         let stored = place
             .and_then(|(start, bytes)| self.tiles.read(start, self.stored.0.get_mut(..bytes)?))
             .unwrap_or_default();
-        tile::unpack(carry(stored).unwrap_or(stored), plain_bytes as usize, &mut self.plain)
+        tile::unpack(carry(stored).unwrap_or(stored), plain_bytes, &mut self.plain)
     }
 
     /// Where the table says that a tile starts, and its size.

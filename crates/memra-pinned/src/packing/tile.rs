@@ -4,7 +4,8 @@ mod codec;
 #[cfg(target_arch = "x86_64")]
 mod x86;
 
-use codec::{Codec, LEAST_BYTES};
+use codec::Codec;
+pub(super) use codec::LEAST_BYTES;
 
 pub(crate) const TILE_BYTES: usize = 2048;
 /// The table and each tile are padded with zeros to a multiple of this.
@@ -19,6 +20,11 @@ pub(crate) struct Tile(pub(crate) [u8; TILE_BYTES]);
 
 impl Tile {
     pub(crate) const ZERO: Self = Self([0; TILE_BYTES]);
+}
+
+/// The plain size of tile number `index` in a section of `section_bytes`.
+pub(crate) fn plain_bytes(section_bytes: u64, index: u64) -> usize {
+    (section_bytes - index * TILE_BYTES as u64).min(TILE_BYTES as u64) as usize
 }
 
 /// The stored form of a tile's `plain` bytes. Only a section's last tile may be short.

@@ -132,13 +132,6 @@ impl Entry {
         u64::from(self.run) * u64::from(self.rows)
     }
 
-    /// The position after its last byte.
-    pub(super) fn end(&self) -> u64 {
-        self.position
-            + u64::from(self.rows - 1) * u64::from(self.position_stride)
-            + u64::from(self.run)
-    }
-
     /// From its first byte in host memory to its last, and how far apart its rows are there.
     pub(super) fn on_host(&self, direction: Direction) -> (Range<u64>, u64) {
         let (start, stride) = match direction {

@@ -5,7 +5,8 @@ mod sections;
 
 use bytemuck::{Pod, Zeroable};
 use memra_core::{Event, Stream};
-use parking_lot::Mutex;
+use parking_lot::{Mutex, MutexGuard};
+use sections::Waiting;
 
 use super::piece::Entry;
 use super::scratch::Scratch;
@@ -37,6 +38,7 @@ pub struct Transfer<'a> {
     /// When the copy engine will have delivered the downloads so far.
     landed: Option<Event>,
     may_stage: bool,
+    waiting: Waiting,
     /// Where in the scratch the size of each packed section will be written.
     sizes: Vec<u64>,
 }
@@ -71,6 +73,7 @@ impl<'a> Transfer<'a> {
             sources_awaited: false,
             landed: None,
             may_stage: true,
+            waiting: Waiting::default(),
             sizes: Vec::new(),
         };
         let (scratch, bytes) = (transfer.scratch(), pages * size_of::<Checksum>());
@@ -190,51 +193,65 @@ impl<'a> Transfer<'a> {
     fn launch(&mut self) -> Result<(), Error> {
         let listed = std::mem::take(&mut self.listed);
         let mut entries = self.take_from_list(listed);
-        let copier = self.copier;
-        let crosses = self.may_stage && self.direction != Direction::Local && listed > 0;
-        let staging = copier.0.staging.as_ref().filter(|_| crosses).and_then(Mutex::try_lock);
-        // While another stream is using the staging buffer, the kernel crosses the link itself.
-        let Some(mut staging) = staging.filter(|staging| staging.is_free_for(self.stream)) else {
+        let Some(mut staging) = (listed > 0).then(|| self.staging()).flatten() else {
             return Ok(self.run(entries, self.direction)?);
         };
         while !entries.is_empty() {
             let batch = staging.plan(entries, self.direction);
             let (now, later) = entries.split_at_mut(batch.entries);
-            self.run_staged(&mut staging, &batch, now).inspect_err(|_| {
-                // Without its event, the half must be idle before another transfer gets it.
-                let _ = [self.stream, &staging.stream].map(Stream::synchronize);
-            })?;
+            self.run_batch(&mut staging, &batch, |transfer, kernel| transfer.run(now, kernel))?;
             entries = later;
         }
         Ok(())
+    }
+
+    /// While another stream is using the staging buffer, the kernel crosses the link itself.
+    fn staging(&self) -> Option<MutexGuard<'a, Staging>> {
+        let crosses = self.may_stage && self.direction != Direction::Local;
+        let staging = self.copier.0.staging.as_ref().filter(|_| crosses).and_then(Mutex::try_lock);
+        staging.filter(|staging| staging.is_free_for(self.stream))
+    }
+
+    /// Queues a batch's copies, and its kernel through `run`, which is told which way that moves.
+    fn run_batch(
+        &mut self,
+        staging: &mut Staging,
+        batch: &Batch,
+        run: impl FnOnce(&mut Self, Direction) -> memra_core::Result<()>,
+    ) -> memra_core::Result<()> {
+        self.run_staged(staging, batch, run).inspect_err(|_| {
+            // Without its event, the half must be idle before another transfer gets it.
+            let _ = [self.stream, &staging.stream].map(Stream::synchronize);
+        })
     }
 
     fn run_staged(
         &mut self,
         staging: &mut Staging,
         batch: &Batch,
-        entries: &[Entry],
+        run: impl FnOnce(&mut Self, Direction) -> memra_core::Result<()>,
     ) -> memra_core::Result<()> {
         let (stream, direction) = (self.stream, self.direction);
         let kernel = if batch.all_staged { Direction::Local } else { direction };
         if !batch.any_staged {
-            return self.run(entries, kernel);
+            return run(self, kernel);
         }
         if direction == Direction::Download {
             // SAFETY: `push`'s caller vouches for the destinations.
-            self.landed = Some(unsafe { staging.download(stream, || self.run(entries, kernel))? });
+            self.landed = Some(unsafe { staging.download(stream, || run(self, kernel))? });
             return Ok(());
         }
         if !std::mem::replace(&mut self.sources_awaited, true) {
             staging.stream.wait(&stream.record()?)?;
         }
         // SAFETY: `push`'s caller vouches for the sources, and the staging stream has been ordered.
-        unsafe { staging.upload(stream, || self.run(entries, kernel)) }
+        unsafe { staging.upload(stream, || run(self, kernel)) }
     }
 
     /// Launches the pieces so far, and holds the stream back until they have arrived.
     fn complete(&mut self) -> Result<(), Error> {
         self.launch()?;
+        self.launch_sections()?;
         self.landed.iter().try_for_each(|landed| self.stream.wait(landed))?;
         self.landed = None;
         Ok(())

@@ -13,6 +13,8 @@ const LONGEST_LIST: usize = 1 << 16;
 /// The most columns and rows together in one launch of a grid.
 pub(super) const GRID_ENTRIES: usize = 1 << 13;
 const FEWEST_SUMS: usize = 512;
+/// The smallest buffer for plans of packed sections.
+const PLAN_BYTES: usize = 1 << 20;
 
 /// One transfer's buffers.
 #[derive(Debug)]
@@ -23,6 +25,10 @@ pub(super) struct Scratch {
     pub(super) device_sums: Option<DeviceMemory>,
     /// The grid being moved, which every warp reads.
     device_grid: Option<DeviceMemory>,
+    /// The plans of packed sections and their sizes, each buffer with how much of it is used.
+    notes: Vec<(HostMemory, usize)>,
+    /// The last holds the plan being run. Those before it were too small.
+    device_plans: Vec<DeviceMemory>,
     /// When the device will have finished with all of these.
     pub(super) busy_until: Option<Event>,
 }
@@ -48,6 +54,33 @@ impl Scratch {
         Ok(self.device_grid.insert(memory).address())
     }
 
+    /// Writes `parts` one after another to pinned memory that lasts as long as the transfer, and
+    /// returns their address. Their size is a multiple of 8.
+    pub(super) fn note(&mut self, parts: &[&[u8]]) -> Result<u64> {
+        let bytes: usize = parts.iter().map(|part| part.len()).sum();
+        let found = self.notes.iter().position(|(memory, used)| memory.len() - used >= bytes);
+        if found.is_none() {
+            let room = bytes.next_power_of_two().max(PLAN_BYTES);
+            self.notes.push((HostMemory::new(self.sums.device(), room)?, 0));
+        }
+        let index = found.unwrap_or(self.notes.len() - 1);
+        let (memory, used) = &mut self.notes[index];
+        let address = memory.address() + *used as u64;
+        for part in parts {
+            // SAFETY: the buffer has room, and the device has not been given this part of it.
+            unsafe { memory.as_ptr().add(*used).as_ptr().copy_from(part.as_ptr(), part.len()) };
+            *used += part.len();
+        }
+        Ok(address)
+    }
+
+    pub(super) fn device_plan(&mut self, device: &Device, bytes: usize) -> Result<u64> {
+        if self.device_plans.last().is_none_or(|memory| memory.len() < bytes) {
+            self.device_plans.push(device.alloc(bytes.next_power_of_two().max(PLAN_BYTES))?);
+        }
+        Ok(self.device_plans[self.device_plans.len() - 1].address())
+    }
+
     fn is_idle(&self) -> bool {
         self.busy_until.as_ref().is_none_or(|event| event.is_complete() == Ok(true))
     }
@@ -64,7 +97,9 @@ impl Shelf {
         if let Some(found) =
             shelf.iter().rposition(|scratch| scratch.sums.len() >= bytes && scratch.is_idle())
         {
-            return Ok(shelf.remove(found));
+            let mut scratch = shelf.remove(found);
+            scratch.notes.iter_mut().for_each(|(_, used)| *used = 0);
+            return Ok(scratch);
         }
         drop(shelf);
         let device_sums = device.is_cuda().then(|| device.alloc(bytes)).transpose()?;
@@ -73,6 +108,8 @@ impl Shelf {
             sums: HostMemory::new(device, bytes)?,
             device_sums,
             device_grid: None,
+            notes: Vec::new(),
+            device_plans: Vec::new(),
             busy_until: None,
         })
     }

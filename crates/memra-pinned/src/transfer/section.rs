@@ -1,10 +1,13 @@
 //! A packed section in a transfer, and the checks on its pieces.
 
+pub(super) mod plan;
+mod strip;
 pub(super) mod twin;
 
 use std::ops::Range;
 
-use super::piece::Entry;
+use strip::Strip;
+
 use super::{Direction, Piece};
 use crate::packing::tile::ALIGNMENT;
 use crate::{Error, packing};
@@ -22,20 +25,40 @@ pub struct Section<'a> {
     pub spans: &'a [Range<u64>],
 }
 
+/// A section that has been checked, and waits for its launch.
+#[derive(Debug)]
+pub(super) struct Listed {
+    page: usize,
+    position: u64,
+    plain_bytes: u64,
+    /// In order of offset.
+    strips: Vec<Strip>,
+    /// None is empty.
+    pub(super) spans: Vec<Range<u64>>,
+    /// About how many packed bytes will cross the link.
+    pub(super) crossing_bytes: u64,
+    /// How many of the first packed bytes the copy engine may carry.
+    pub(super) stageable_bytes: u64,
+    /// The address at which packing reports its size.
+    pub(super) packed_size: u64,
+}
+
+impl Listed {
+    pub(super) fn strip_count(&self) -> usize {
+        self.strips.len()
+    }
+}
+
 impl Section<'_> {
-    pub(super) fn plain_bytes(&self) -> u64 {
+    fn plain_bytes(&self) -> u64 {
         self.positions.end.saturating_sub(self.positions.start)
     }
 
-    /// Checks the section and its pieces, and cuts those into entries in order of position. An
-    /// entry's position counts from the start of the section.
-    pub(super) fn entries(
-        &self,
-        pieces: &[Piece],
-        direction: Direction,
-    ) -> Result<Vec<Entry>, Error> {
+    /// Checks the section and its pieces, for packing if this is a download.
+    pub(super) fn list(&self, pieces: &[Piece], direction: Direction) -> Result<Listed, Error> {
         self.check(direction)?;
-        let (mut entries, mut covered) = (Vec::with_capacity(pieces.len()), 0u64);
+        let (position, plain_bytes) = (self.positions.start, self.plain_bytes());
+        let (mut strips, mut covered) = (Vec::with_capacity(pieces.len()), 0u64);
         for piece in pieces {
             if piece.page != self.page || !piece.lies_within(&self.positions) {
                 return Err(Error::InvalidSection(
@@ -44,15 +67,36 @@ impl Section<'_> {
             }
             piece.cut(|entry| {
                 covered += entry.bytes();
-                entries.push(Entry { position: entry.position - self.positions.start, ..entry });
+                strips.push(Strip::new(&entry, position, direction));
                 Ok::<_, Error>(())
             })?;
         }
-        if direction == Direction::Download && covered != self.plain_bytes() {
+        if direction == Direction::Download && covered != plain_bytes {
             return Err(Error::InvalidSection("the pieces to pack do not add up to it"));
         }
-        entries.sort_unstable_by_key(|entry| entry.position);
-        Ok(entries)
+        strips.sort_unstable_by_key(|strip| strip.offset);
+        let stageable_bytes = match direction {
+            Direction::Download => packing::least_bytes(plain_bytes),
+            // Only the table, which may not be written yet, says where a part's tiles are.
+            _ if covered < plain_bytes / 4 * 3 => 0,
+            _ => packing::most_bytes(plain_bytes),
+        };
+        Ok(Listed {
+            page: self.page,
+            position,
+            plain_bytes,
+            strips,
+            spans: self.joined_spans(),
+            crossing_bytes: packing::least_bytes(covered),
+            stageable_bytes,
+            packed_size: 0,
+        })
+    }
+
+    fn joined_spans(&self) -> Vec<Range<u64>> {
+        let neighbours = self.spans.chunk_by(|a, b| a.end == b.start);
+        let joined = neighbours.map(|spans| spans[0].start..spans[spans.len() - 1].end);
+        joined.filter(|span| !span.is_empty()).collect()
     }
 
     fn check(&self, direction: Direction) -> Result<(), Error> {

@@ -5,6 +5,8 @@
 //! host memory are copied to or from one half of a device buffer while a brief kernel scatters or
 //! gathers the other.
 
+mod sections;
+
 use std::ops::Range;
 
 use memra_core::{Device, DeviceMemory, Event, Result, Stream, StreamId};
@@ -64,10 +66,16 @@ impl Staging {
             || self.read.iter().flatten().all(|read| read.is_complete() == Ok(true))
     }
 
+    fn next_half(&self) -> Range<u64> {
+        let bytes = self.memory.len() as u64 / 2 / ALIGNMENT * ALIGNMENT;
+        let start = self.memory.address() + self.half as u64 * bytes;
+        start..start + bytes
+    }
+
     /// Gives places in the next half to as many of `entries` as fit.
     pub(super) fn plan(&mut self, entries: &mut [Entry], direction: Direction) -> Batch {
-        let half_bytes = self.memory.len() as u64 / 2 / ALIGNMENT * ALIGNMENT;
-        let base = self.memory.address() + self.half as u64 * half_bytes;
+        let half = self.next_half();
+        let (base, half_bytes) = (half.start, half.end - half.start);
         let mut batch = Batch { entries: 0, any_staged: false, all_staged: true };
         let mut used = 0;
         self.stretches.clear();

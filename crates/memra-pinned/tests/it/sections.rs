@@ -1,3 +1,5 @@
+mod staging;
+
 use std::ops::Range;
 
 use memra_core::Stream;
@@ -163,19 +165,16 @@ impl Cases {
     }
 }
 
-/// `None` if the device cannot pack, and says so.
-fn packer(rig: &Rig, staging: usize) -> Option<(Copier, Stream)> {
-    let copier = Copier::with_staging(rig.device(), staging).unwrap();
-    assert_eq!(copier.prepare_packing().is_ok(), copier.can_pack());
-    copier.can_pack().then(|| (copier, rig.device().stream().unwrap()))
+fn packer(rig: &Rig, staging: usize) -> (Copier, Stream) {
+    (Copier::with_staging(rig.device(), staging).unwrap(), rig.device().stream().unwrap())
 }
 
 const LENS: [usize; 8] = [1 << 20, 0, 1, 2048, 70_001, 900_000, 64 << 10, 2064];
 
 on_every_backend! {
     fn a_device_packs_the_same_bytes_as_the_cpu(rig) {
-        for (unit, staging) in [(16, 0), (16, 1 << 20), (16, 16 << 20), (4, 3 << 20), (1, 3 << 20)] {
-            let Some((copier, stream)) = packer(rig, staging) else { return };
+        for (unit, staging) in [(16, 0), (16, 1), (16, (1 << 20) + 77), (16, 16 << 20), (4, 3 << 20), (1, 3 << 20)] {
+            let (copier, stream) = packer(rig, staging);
             let all = Cases::new(unit, &LENS);
             let (device, host) = (memory(&stream, false, &all.device), memory(&stream, true, &vec![UNTOUCHED; all.host.len()]));
             let mut transfer = copier.begin(&stream, LENS.len()).unwrap();
@@ -189,8 +188,8 @@ on_every_backend! {
     }
 
     fn a_device_unpacks_what_the_cpu_packed_whole_or_in_parts(rig) {
-        for (unit, staging, parts) in [(16, 0, 1), (16, 1 << 20, 1), (16, 16 << 20, 1), (16, 3 << 20, 5), (4, 3 << 20, 1), (1, 3 << 20, 3)] {
-            let Some((copier, stream)) = packer(rig, staging) else { return };
+        for (unit, staging, parts) in [(16, 0, 1), (16, 1, 1), (16, (1 << 20) + 77, 1), (16, 16 << 20, 1), (16, 3 << 20, 5), (4, 3 << 20, 1), (1, 3 << 20, 3)] {
+            let (copier, stream) = packer(rig, staging);
             let all = Cases::new(unit, &LENS);
             let mut expected = vec![UNTOUCHED; all.device.len()];
             let (device, host) = (memory(&stream, false, &expected), memory(&stream, true, &all.host));
@@ -213,7 +212,7 @@ on_every_backend! {
     fn a_device_unpacks_damaged_sections_as_the_cpu_does_and_touches_nothing_else(rig) {
         let mut rng = fastrand::Rng::with_seed(1);
         for (unit, staging) in [(16, 0), (16, 3 << 20), (1, 3 << 20)] {
-            let Some((copier, stream)) = packer(rig, staging) else { return };
+            let (copier, stream) = packer(rig, staging);
             let lens: Vec<_> = (0..60).map(|case| if case % 20 == 0 { 600_000 } else { rng.usize(1..40_000) }).collect();
             let mut all = Cases::new(unit, &lens);
             let intact = all.sums();
@@ -228,7 +227,7 @@ on_every_backend! {
     }
 
     fn pieces_with_no_destination_are_only_summed(rig) {
-        let Some((copier, stream)) = packer(rig, 0) else { return };
+        let (copier, stream) = packer(rig, 0);
         let (plain, mut packed) = (state_bytes(1, 100_000), Vec::new());
         packing::pack(&plain, 0, &mut packed);
         let host = memory(&stream, true, &packed);
@@ -240,7 +239,7 @@ on_every_backend! {
     }
 
     fn sections_that_do_not_fit_their_pieces_or_spans_are_refused(rig) {
-        let Some((copier, stream)) = packer(rig, 0) else { return };
+        let (copier, stream) = packer(rig, 0);
         let (device, host) = (memory(&stream, false, &[1; 4096]), memory(&stream, true, &[UNTOUCHED; 8192]));
         let (from, to) = (address(&device), address(&host));
         let mut transfer = copier.begin(&stream, 2).unwrap();
@@ -268,7 +267,7 @@ on_every_backend! {
 
     fn damage_on_the_link_fails_the_check(rig) {
         let Some(simulator) = rig.simulator() else { return };
-        let (copier, stream) = packer(rig, 0).unwrap();
+        let (copier, stream) = packer(rig, 0);
         let (plain, room) = (state_bytes(1, 8192), packing::most_bytes(8192));
         let (device, host) = (memory(&stream, false, &plain), memory(&stream, true, &vec![0; room as usize]));
         let (span, piece) = (address(&host)..address(&host) + room, Piece::new(0, 0, address(&device), 8192));

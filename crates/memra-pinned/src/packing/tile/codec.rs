@@ -1,4 +1,4 @@
-//! Packing one tile of 1,024 bf16 values.
+//! Packing one tile of 1,024 bf16 values. CUDA twin: `kernels/packing/tile.cuh`.
 //!
 //! Most magnitudes in a tile lie within eight powers of two. Once the bottom of that window, the
 //! base, is subtracted, bits 10 to 14 of those values are zero and the other 11 are kept. A list of
@@ -16,7 +16,7 @@ const FOLDED_ROWS: usize = VALUES / COLUMNS - STORED_ROWS;
 /// The word that holds the base. The stored rows come before it, and the exceptions after.
 const BASE_WORD: usize = STORED_ROWS * COLUMNS;
 /// The size of a packed tile with no exceptions.
-pub(super) const LEAST_BYTES: usize = (2 * BASE_WORD + 2).next_multiple_of(ALIGNMENT);
+pub(in crate::packing) const LEAST_BYTES: usize = (2 * BASE_WORD + 2).next_multiple_of(ALIGNMENT);
 /// With more than these, a packed tile would be as large as a plain one.
 const MOST_EXCEPTIONS: usize = (TILE_BYTES - ALIGNMENT) / 2 - BASE_WORD - 1;
 

@@ -1,9 +1,27 @@
 //! Launching packed [sections](Section).
 
+use memra_core::Launch;
+
 use super::Transfer;
-use crate::transfer::section::twin::Listed;
+use crate::transfer::section::plan::{Arguments, CHUNK_TILES, Plan};
+use crate::transfer::section::{Listed, twin};
 use crate::transfer::{Direction, Piece, Section};
 use crate::{Checksum, Error};
+
+/// Launches grow fourfold from the first number of strips to the last, so that the device starts on
+/// a long transfer while the host is still listing it.
+const FIRST_LAUNCH: usize = 1 << 10;
+const LONGEST_LAUNCH: usize = 1 << 14;
+/// The blocks of a kernel that crosses the link itself. Each has 16 tiles in flight.
+const BLOCKS_ON_THE_LINK: u32 = 32;
+
+/// The sections that have not been launched. They all go in the transfer's current direction.
+#[derive(Debug, Default)]
+pub(super) struct Waiting {
+    sections: Vec<Listed>,
+    strips: usize,
+    launches: usize,
+}
 
 impl Transfer<'_> {
     /// Gathers `pieces` from the device, packs them as one section and writes that to its spans,
@@ -17,19 +35,11 @@ impl Transfer<'_> {
     ///
     /// As for [`push`](Self::push) with a [`Direction::Download`] from the pieces to the spans.
     pub unsafe fn pack(&mut self, section: Section<'_>, pieces: &[Piece]) -> Result<(), Error> {
-        let (listed, sum) = self.list_section(&section, pieces, Direction::Download)?;
-        self.launch()?;
-        if self.list.is_empty() {
-            self.turn_list()?;
-        }
-        let size = self.take_from_list(1).as_mut_ptr() as u64;
-        self.sizes.push(size);
-        // SAFETY: the caller vouches for the pieces and spans, and the scratch is kept until then.
-        Ok(self.stream.run_on_host(move |link| unsafe {
-            let (checksum, bytes) = listed.pack(link);
-            *(sum as *mut Checksum) += checksum;
-            *(size as *mut u64) = bytes;
-        })?)
+        let mut listed = self.list_section(&section, pieces, Direction::Download)?;
+        // An empty section has no tile to report its size.
+        listed.packed_size = self.scratch().note(&[&0u64.to_ne_bytes()])?;
+        self.sizes.push(listed.packed_size);
+        self.add_section(listed)
     }
 
     /// Unpacks `pieces` of a section from its spans, and scatters them on the device.
@@ -44,28 +54,103 @@ impl Transfer<'_> {
     ///
     /// As for [`push`](Self::push) with a [`Direction::Upload`] from the spans to the pieces.
     pub unsafe fn unpack(&mut self, section: Section<'_>, pieces: &[Piece]) -> Result<(), Error> {
-        let (listed, sum) = self.list_section(&section, pieces, Direction::Upload)?;
-        // SAFETY: the caller vouches for the pieces and spans, and the scratch is kept until then.
-        Ok(self.stream.run_on_host(move |link| unsafe {
-            *(sum as *mut Checksum) += listed.unpack(link);
-        })?)
+        let listed = self.list_section(&section, pieces, Direction::Upload)?;
+        self.add_section(listed)
     }
 
-    /// Also returns the address of the page's sum.
     fn list_section(
         &mut self,
         section: &Section<'_>,
         pieces: &[Piece],
         direction: Direction,
-    ) -> Result<(Listed, u64), Error> {
+    ) -> Result<Listed, Error> {
         self.copier.prepare_packing()?;
         if section.page >= self.pages {
             return Err(Error::NoSuchPage { page: section.page, pages: self.pages });
         }
-        let entries = section.entries(pieces, direction)?;
+        let listed = section.list(pieces, direction)?;
         self.turn(direction)?;
-        let sum = self.scratch().running_sums() + (section.page * size_of::<Checksum>()) as u64;
-        let (positions, spans) = (section.positions.clone(), section.spans.to_vec());
-        Ok((Listed { positions, spans, entries }, sum))
+        Ok(listed)
+    }
+
+    fn add_section(&mut self, listed: Listed) -> Result<(), Error> {
+        let waiting = &mut self.waiting;
+        waiting.strips += listed.strip_count();
+        waiting.sections.push(listed);
+        if waiting.strips < (FIRST_LAUNCH << (2 * waiting.launches.min(8))).min(LONGEST_LAUNCH) {
+            return Ok(());
+        }
+        waiting.launches += 1;
+        self.launch_sections()
+    }
+
+    pub(super) fn launch_sections(&mut self) -> Result<(), Error> {
+        if self.waiting.sections.is_empty() {
+            return Ok(());
+        }
+        self.waiting.strips = 0;
+        let (mut sections, direction) =
+            (std::mem::take(&mut self.waiting.sections), self.direction);
+        let Some(mut staging) = self.staging() else {
+            let plan = self.send(Plan::new(&sections, direction))?;
+            return Ok(self.run_plan(plan, direction)?);
+        };
+        let mut rest = &mut sections[..];
+        while !rest.is_empty() {
+            let batch = staging.plan_sections(rest, direction);
+            let (now, later) = rest.split_at_mut(batch.entries);
+            // Sent first, so that it crosses the link while the stream would be waiting anyway.
+            let plan = self.send(Plan::new(now, direction))?;
+            self.run_batch(&mut staging, &batch, |transfer, kernel| {
+                transfer.run_plan(plan, kernel)
+            })?;
+            rest = later;
+        }
+        Ok(())
+    }
+
+    /// Copies a plan to the device, where every warp reads it. The twin needs no copy.
+    fn send(&mut self, plan: Plan) -> memra_core::Result<(Plan, Arguments)> {
+        let (stream, lists) = (self.stream, plan.lists());
+        let (scratch, mut address) = (self.scratch(), 0);
+        if stream.device().is_cuda() {
+            let bytes = lists.iter().map(|list| list.len()).sum();
+            address = scratch.device_plan(stream.device(), bytes)?;
+            // SAFETY: both buffers are the scratch's and hold the lists, and the stream orders
+            // this copy after the kernels that read the plan before.
+            unsafe { stream.copy(address, scratch.note(&lists)?, bytes)? };
+        }
+        let arguments = plan.arguments(address, scratch.running_sums());
+        Ok((plan, arguments))
+    }
+
+    /// `kernel` is [`Direction::Local`] if the copy engine crosses the link in the kernel's place.
+    fn run_plan(
+        &mut self,
+        (plan, arguments): (Plan, Arguments),
+        kernel: Direction,
+    ) -> memra_core::Result<()> {
+        let (copier, stream, direction) = (self.copier, self.stream, self.direction);
+        let (chunks, crosses) = (plan.chunk_count() as u32, kernel != Direction::Local);
+        if chunks == 0 {
+            return Ok(());
+        }
+        let Some(kernels) = copier.0.packing.get() else {
+            let sums = self.scratch().running_sums();
+            // SAFETY: whoever added the sections vouches for them, and the scratch is kept.
+            return stream.run_on_host(move |link| unsafe {
+                twin::run(&plan, sums as *mut Checksum, direction, crosses.then_some(link));
+            });
+        };
+        let shape = |blocks: u32| Launch::new(blocks.min(chunks), CHUNK_TILES * 32);
+        let moving = shape(if crosses { BLOCKS_ON_THE_LINK } else { chunks });
+        // SAFETY: as above.
+        unsafe {
+            if direction == Direction::Upload {
+                return stream.launch(&kernels.unpack, moving, &arguments);
+            }
+            stream.launch(&kernels.measure, shape(chunks), &arguments)?;
+            stream.launch(&kernels.pack, moving, &arguments)
+        }
     }
 }

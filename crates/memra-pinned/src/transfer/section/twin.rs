@@ -1,139 +1,155 @@
-//! Packing and unpacking transfers on the host.
+//! Packing and unpacking transfers on the host. CUDA twin: `kernels/packing.cu`.
 
 use std::ops::Range;
 
 use memra_core::Link;
 
+use super::plan::{Chunk, Header, Plan};
 use crate::Checksum;
 use crate::packing::reader::Reader;
 use crate::packing::table;
 use crate::packing::tile::{self, TILE_BYTES, Tile};
-use crate::transfer::piece::Entry;
+use crate::transfer::Direction;
 
-/// A section that has been checked, with its entries in order.
-pub(in crate::transfer) struct Listed {
-    pub(in crate::transfer) positions: Range<u64>,
-    pub(in crate::transfer) spans: Vec<Range<u64>>,
-    pub(in crate::transfer) entries: Vec<Entry>,
+/// Packs for a download, and unpacks for an upload. With no `link`, the spans are on the device.
+///
+/// # Safety
+///
+/// Every address in the plan must be valid, and `sums` must hold each of its pages.
+pub(in crate::transfer) unsafe fn run(
+    plan: &Plan,
+    sums: *mut Checksum,
+    direction: Direction,
+    mut link: Option<&mut Link<'_>>,
+) {
+    for chunks in plan.chunks.chunk_by(|a, b| a.section == b.section) {
+        let header = &plan.sections[chunks[0].section as usize];
+        let section = Section { plan, header, chunks };
+        // SAFETY: the caller vouches for the addresses and the page.
+        unsafe {
+            *sums.add(header.page as usize) += match direction {
+                Direction::Download => section.pack(link.as_deref_mut()),
+                _ => section.unpack(link.as_deref_mut()),
+            };
+        }
+    }
 }
 
-/// The part of one row of an entry that lies in one tile.
+/// One section's share of a plan.
+struct Section<'a> {
+    plan: &'a Plan,
+    header: &'a Header,
+    chunks: &'a [Chunk],
+}
+
+/// Plain bytes that are together both in a tile and on the device.
 struct Run {
     in_tile: Range<usize>,
-    from: u64,
-    to: u64,
+    address: u64,
+    position: u64,
 }
 
-impl Listed {
-    /// Returns the checksum and the packed size.
-    ///
+impl Section<'_> {
+    /// Each tile's number, and its runs.
+    fn tiles(&self) -> impl Iterator<Item = (u64, impl Iterator<Item = Run>)> {
+        self.chunks.iter().flat_map(move |chunk| {
+            let strips =
+                &self.plan.strips[chunk.first_strip as usize..][..chunk.strip_count as usize];
+            (chunk.first_tile..chunk.first_tile + chunk.tiles).map(u64::from).map(move |index| {
+                let start = index * TILE_BYTES as u64;
+                let runs = strips
+                    .iter()
+                    .flat_map(move |strip| strip.runs_in(start..start + TILE_BYTES as u64));
+                let run = move |(in_tile, address): (Range<usize>, u64)| {
+                    let position = self.header.position + start + in_tile.start as u64;
+                    Run { in_tile, address, position }
+                };
+                (index, runs.map(run))
+            })
+        })
+    }
+
     /// # Safety
     ///
-    /// The entries' sources and the spans must be valid.
-    pub(in crate::transfer) unsafe fn pack(&self, link: &mut Link<'_>) -> (Checksum, u64) {
-        let plain_bytes = self.positions.end.saturating_sub(self.positions.start);
+    /// The section's strips, its spans and the place for its size must be valid.
+    unsafe fn pack(&self, mut link: Option<&mut Link<'_>>) -> Checksum {
+        let plain_bytes = self.header.plain_bytes;
         let (mut plain, mut buffer) = (Tile::ZERO, Tile::ZERO);
         let (mut sum, mut end) = (Checksum::default(), table::bytes(plain_bytes));
-        let (mut words, mut entries) = (Vec::with_capacity(end as usize), &self.entries[..]);
-        for start in (0..plain_bytes).step_by(TILE_BYTES) {
-            let plain = &mut plain.0[..(plain_bytes - start).min(TILE_BYTES as u64) as usize];
-            for Run { in_tile, from, .. } in runs(&mut entries, start) {
-                let (position, to) = (self.position(start, &in_tile), &mut plain[in_tile]);
+        let mut words = Vec::with_capacity(end as usize);
+        for (index, runs) in self.tiles() {
+            let plain = &mut plain.0[..tile::plain_bytes(plain_bytes, index)];
+            for Run { in_tile, address, position } in runs {
+                let to = &mut plain[in_tile];
                 // SAFETY: the caller vouches for the source.
-                sum += unsafe { Checksum::carry(to.as_mut_ptr(), from as _, to.len(), position) };
+                sum +=
+                    unsafe { Checksum::carry(to.as_mut_ptr(), address as _, to.len(), position) };
             }
             let stored = tile::pack(plain, &mut buffer);
             // SAFETY: the caller vouches for the spans.
-            unsafe { self.write(end, stored, link) };
+            unsafe { self.write(end, stored, link.as_deref_mut()) };
             end += stored.len() as u64;
             words.extend(table::word(end));
         }
         words.resize(table::bytes(plain_bytes) as usize, 0);
-        // SAFETY: as above.
-        unsafe { self.write(0, &words, link) };
-        (sum, end)
-    }
-
-    /// Returns the checksum of the entries.
-    ///
-    /// # Safety
-    ///
-    /// The entries' destinations and the spans must be valid.
-    pub(in crate::transfer) unsafe fn unpack(&self, link: &mut Link<'_>) -> Checksum {
-        // SAFETY: the caller vouches for the spans.
-        let slice = |span: &Range<u64>| unsafe {
-            std::slice::from_raw_parts(span.start as *const u8, (span.end - span.start) as usize)
-        };
-        let spans: Vec<_> = self.spans.iter().filter(|span| !span.is_empty()).map(slice).collect();
-        let plain_bytes = self.positions.end.saturating_sub(self.positions.start);
-        let (mut reader, mut arrived) = (Reader::new(&spans, plain_bytes), Tile::ZERO);
-        let (mut sum, mut entries) = (Checksum::default(), &self.entries[..]);
-        for start in (0..plain_bytes).step_by(TILE_BYTES) {
-            let mut runs = runs(&mut entries, start).peekable();
-            if runs.peek().is_none() {
-                continue;
-            }
-            let (arrived, link) = (&mut arrived.0, &mut *link);
-            let plain = reader.tile_through(start / TILE_BYTES as u64, move |stored| {
-                if link.is_reliable() {
-                    return None;
-                }
-                // SAFETY: no stored tile is larger than the buffer.
-                unsafe {
-                    link.copy(arrived.as_mut_ptr() as u64, stored.as_ptr() as u64, stored.len())
-                };
-                Some(&arrived[..stored.len()])
-            });
-            for Run { in_tile, to, .. } in runs {
-                let (position, from) = (self.position(start, &in_tile), &plain[in_tile]);
-                // SAFETY: the caller vouches for the destination.
-                sum += unsafe { Checksum::carry(to as _, from.as_ptr(), from.len(), position) };
-            }
+        // SAFETY: the caller vouches for the spans and the place for the size.
+        unsafe {
+            self.write(0, &words, link);
+            (self.header.packed_size as *mut u64).write(end);
         }
         sum
     }
 
-    fn position(&self, tile_start: u64, in_tile: &Range<usize>) -> u64 {
-        self.positions.start + tile_start + in_tile.start as u64
-    }
-
     /// # Safety
     ///
-    /// The spans must be valid.
-    unsafe fn write(&self, mut offset: u64, mut bytes: &[u8], link: &mut Link<'_>) {
-        for span in &self.spans {
+    /// The section's spans must be valid.
+    unsafe fn write(&self, mut offset: u64, mut bytes: &[u8], mut link: Option<&mut Link<'_>>) {
+        for span in self.plan.spans(self.header) {
             let room = (span.end - span.start).saturating_sub(offset);
             let (now, later) = bytes.split_at(bytes.len().min(room as usize));
+            let to = span.start + offset;
             // SAFETY: the caller vouches for the span, and these bytes fit in it.
-            unsafe { link.copy(span.start + offset, now.as_ptr() as u64, now.len()) };
+            unsafe {
+                match &mut link {
+                    Some(link) => link.copy(to, now.as_ptr() as u64, now.len()),
+                    None => now.as_ptr().copy_to_nonoverlapping(to as *mut u8, now.len()),
+                }
+            }
             (offset, bytes) = (offset.saturating_sub(span.end - span.start), later);
             if bytes.is_empty() {
                 return;
             }
         }
     }
-}
 
-/// The runs in the tile at `start`. Entries that end before it are dropped from the list.
-fn runs<'a>(entries: &mut &'a [Entry], start: u64) -> impl Iterator<Item = Run> + use<'a> {
-    let end = start + TILE_BYTES as u64;
-    *entries = &entries[entries.iter().take_while(|entry| entry.end() <= start).count()..];
-    entries.iter().take_while(move |entry| entry.position < end).flat_map(move |entry| {
-        let stride = u64::from(entry.position_stride);
-        let first = start.saturating_sub(entry.position).checked_div(stride).unwrap_or(0);
-        (first..u64::from(entry.rows))
-            .map(move |row| (row, entry.position + row * stride))
-            .take_while(move |&(_, position)| position < end)
-            .filter(move |&(_, position)| position + u64::from(entry.run) > start)
-            .map(move |(row, position)| {
-                let (low, high) = (position.max(start), (position + u64::from(entry.run)).min(end));
-                let address =
-                    |first: u64, stride: u32| first + row * u64::from(stride) + (low - position);
-                Run {
-                    in_tile: (low - start) as usize..(high - start) as usize,
-                    from: address(entry.from, entry.from_stride),
-                    to: if entry.to == 0 { 0 } else { address(entry.to, entry.to_stride) },
-                }
-            })
-    })
+    /// # Safety
+    ///
+    /// The section's strips and spans must be valid.
+    unsafe fn unpack(&self, mut link: Option<&mut Link<'_>>) -> Checksum {
+        // SAFETY: the caller vouches for the spans.
+        let slice = |span: Range<u64>| unsafe {
+            std::slice::from_raw_parts(span.start as *const u8, (span.end - span.start) as usize)
+        };
+        let spans: Vec<_> = self.plan.spans(self.header).map(slice).collect();
+        let (mut reader, mut arrived) = (Reader::new(&spans, self.header.plain_bytes), Tile::ZERO);
+        let mut sum = Checksum::default();
+        for (index, runs) in self.tiles() {
+            let (arrived, link) = (&mut arrived.0, link.as_deref_mut());
+            let plain = reader.tile_through(index, move |stored| {
+                let link = link.filter(|link| !link.is_reliable())?;
+                // SAFETY: no stored tile is larger than the buffer.
+                unsafe {
+                    link.copy(arrived.as_mut_ptr() as u64, stored.as_ptr() as u64, stored.len())
+                };
+                Some(&arrived[..stored.len()])
+            });
+            for Run { in_tile, address, position } in runs {
+                let from = &plain[in_tile];
+                // SAFETY: the caller vouches for the destination.
+                sum +=
+                    unsafe { Checksum::carry(address as _, from.as_ptr(), from.len(), position) };
+            }
+        }
+        sum
+    }
 }
