@@ -14,8 +14,8 @@ use crate::harness::Bench;
 use crate::state::Sample;
 
 pub(crate) fn run(bench: &Bench) {
-    bench.on_gpu("busy-copying", busy::copying);
-    bench.on_gpu("busy-paged", busy::paged);
+    bench.on_gpu("busy-copying", |gpu| busy::copying(gpu, None));
+    bench.on_gpu("busy-paged", |gpu| busy::paged(gpu, None));
     bench.on_gpu("decode-beside-demotion", |gpu| busy::decode_beside_demotion(gpu, None));
     bench.on_gpu("decode-beside-demotion/no-write-ahead", |gpu| {
         busy::decode_beside_demotion(gpu, Some(0))
@@ -26,11 +26,22 @@ pub(crate) fn run(bench: &Bench) {
     bench.on_gpu("restore-32k/unstaged", |gpu| transfers::restore_from_host(gpu, 8, Some(0)));
     bench.on_gpu("restore-4k", |gpu| transfers::restore_from_host(gpu, 1, None));
     bench.on_gpu("restore-4k/unstaged", |gpu| transfers::restore_from_host(gpu, 1, Some(0)));
-    bench.on_gpu("demote-32k", |gpu| transfers::demote(bench, gpu));
+    bench.on_gpu("demote-32k", |gpu| transfers::demote(bench, "demote-32k", gpu, None));
     bench.on_gpu("restore-device", transfers::restore_from_device);
     bench.on_gpu("restore-hybrid", transfers::restore_hybrid);
-    bench.on_gpu("compute-beside-restore", |gpu| compute::beside_restore(bench, gpu));
-    bench.on_cpu("packed-capacity", || capacity::full_host(&Sample::of(bench)?));
+    bench.on_gpu("compute-beside-restore", |gpu| {
+        compute::beside_restore(bench, "compute-beside-restore", gpu, None)
+    });
+    let sample = || Sample::of(bench);
+    bench.on_gpu("restore-packed", |gpu| busy::copying(gpu, Some(&sample()?)));
+    bench.on_gpu("restore-packed/paged", |gpu| busy::paged(gpu, Some(&sample()?)));
+    bench.on_gpu("demote-packed", |gpu| {
+        transfers::demote(bench, "demote-packed", gpu, Some(&sample()?))
+    });
+    bench.on_gpu("compute-beside-packed", |gpu| {
+        compute::beside_restore(bench, "compute-beside-packed", gpu, Some(&sample()?))
+    });
+    bench.on_cpu("packed-capacity", || capacity::full_host(&sample()?));
     bench.on_cpu("spill-disk", || disk::spill(bench, "spill-disk", disk::LARGE));
     bench.on_cpu("spill-disk/small", || disk::spill(bench, "spill-disk/small", disk::SMALL));
     bench.on_cpu("restore-disk", || disk::restore(bench, "restore-disk", disk::LARGE, None));

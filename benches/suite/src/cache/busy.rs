@@ -11,6 +11,7 @@ use super::engine::{Engine, GIB, PAGE_TOKENS, llama};
 use super::lookups::number_prompt;
 use super::transfers::{PlainCopy, RUNS};
 use crate::harness::{Figure, medians, seconds};
+use crate::state::Sample;
 
 /// How long before a paged benchmark's request the pool's pages were published.
 const AGE: Duration = Duration::from_millis(100);
@@ -69,8 +70,8 @@ pub(super) fn prompt(number: u32, tokens: usize) -> Vec<u32> {
 }
 
 /// Six prompts hit the host in turn, and each takes the whole device tier from the one before.
-pub(super) fn copying(gpu: &Device) -> Result<Figure> {
-    let mut engine = Engine::dense(&llama(gpu, 8)?, GIB)?;
+pub(super) fn copying(gpu: &Device, sample: Option<&Sample>) -> Result<Figure> {
+    let mut engine = Engine::dense(&llama(gpu, 8)?, GIB)?.holding(sample)?;
     let builder =
         Cache::builder(&engine.layout).device_budget(GIB as u64).host_budget(8 * GIB as u64);
     number_prompt(&mut engine.prompt, 0);
@@ -96,8 +97,8 @@ pub(super) fn copying(gpu: &Device) -> Result<Figure> {
 }
 
 /// A host hit takes a whole pool, which is full of pages that the host has never had.
-pub(super) fn paged(gpu: &Device) -> Result<Figure> {
-    let engine = Engine::dense(&llama(gpu, 8)?, GIB)?;
+pub(super) fn paged(gpu: &Device, sample: Option<&Sample>) -> Result<Figure> {
+    let engine = Engine::dense(&llama(gpu, 8)?, GIB)?.holding(sample)?;
     let (wanted, tokens) = (prompt(0, engine.prompt.len()), engine.tokens().len());
     let paged = Paged::new(engine, |builder| builder.host_budget(20 * GIB as u64))?;
     paged.publish(&wanted[..tokens])?;

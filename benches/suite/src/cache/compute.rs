@@ -10,20 +10,26 @@ use memra_core::{DType, Device, Stream};
 use memra_pinned::Direction;
 use memra_tensor::{Root, bf16};
 
-use super::engine::{Engine, GIB, llama};
+use super::engine::{Engine, GIB, llama, room_for};
 use super::transfers::PlainCopy;
 use crate::harness::{Bench, Figure, median, medians, seconds};
+use crate::state::Sample;
 
 const SIDE: usize = 8192;
 const PRODUCTS: usize = 200;
 
 /// Reports the same with no staging, and what the restores keep of the link in each case.
-pub(super) fn beside_restore(bench: &Bench, gpu: &Device) -> Result<Figure> {
+pub(super) fn beside_restore(
+    bench: &Bench,
+    name: &str,
+    gpu: &Device,
+    sample: Option<&Sample>,
+) -> Result<Figure> {
     let _bound = gpu.bind()?;
     let (products, plain) = (Products::new(gpu)?, PlainCopy::new(gpu, GIB, Direction::Upload)?);
-    let mut engine = Engine::dense(&llama(gpu, 8)?, GIB)?;
+    let mut engine = Engine::dense(&llama(gpu, 8)?, GIB)?.holding(sample)?;
     let mut measure = |staging: Option<u64>, name: &str| -> Result<Figure> {
-        let builder = Cache::builder(&engine.layout).host_budget(GIB as u64);
+        let builder = Cache::builder(&engine.layout).host_budget(room_for(GIB));
         let (cache, scope) =
             engine.cached(staging.into_iter().fold(builder, memra_cache::Builder::staging))?;
         let (mut restores, mut copies) = (Vec::new(), Vec::new());
@@ -54,11 +60,9 @@ pub(super) fn beside_restore(bench: &Bench, gpu: &Device) -> Result<Figure> {
         let teraflops = |seconds: f64| (2 * SIDE * SIDE * SIDE * PRODUCTS) as f64 / seconds / 1e12;
         Ok(Figure::rate(teraflops(ours), teraflops(baseline), "TFLOP/s"))
     };
-    bench.report(
-        "compute-beside-restore/unstaged",
-        measure(Some(0), "compute-beside-restore/unstaged")?,
-    );
-    measure(None, "compute-beside-restore")
+    let unstaged = format!("{name}/unstaged");
+    bench.report(&unstaged, measure(Some(0), &unstaged)?);
+    measure(None, name)
 }
 
 /// `cublasGemmEx`, from `cublas_api.h`.

@@ -15,6 +15,11 @@ pub(super) fn llama(device: &Device, kv_heads: usize) -> Result<Layout> {
     Ok(Layout::dense(device, PAGE_TOKENS, 32, Attention::new(kv_heads, 128, DType::BF16))?)
 }
 
+/// A host budget that holds `bytes` of entries, even if they do not shrink.
+pub(super) fn room_for(bytes: usize) -> u64 {
+    (bytes + bytes / 32) as u64
+}
+
 pub(super) struct Engine {
     pub(super) layout: Layout,
     pub(super) stream: Stream,

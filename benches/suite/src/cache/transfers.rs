@@ -9,8 +9,9 @@ use memra_pinned::{Direction, PinnedBuf};
 use memra_tensor::Root;
 
 use super::busy::Paged;
-use super::engine::{Engine, GIB, PAGE_TOKENS, llama, random};
+use super::engine::{Engine, GIB, PAGE_TOKENS, llama, random, room_for};
 use crate::harness::{Bench, Figure, medians, seconds};
+use crate::state::Sample;
 
 pub(super) const RUNS: usize = 15;
 
@@ -88,10 +89,9 @@ pub(super) fn restore_hybrid(gpu: &Device) -> Result<Figure> {
 fn restore(mut engine: Engine, tier: Tier, staging: Option<u64>) -> Result<Figure> {
     let (bytes, builder) = (engine.bytes(), Cache::builder(&engine.layout));
     let builder = staging.into_iter().fold(builder, Builder::staging);
-    let budget = bytes as u64 + (1 << 20);
     let (builder, direction) = match tier {
-        Tier::Device => (builder.device_budget(budget), Direction::Local),
-        _ => (builder.host_budget(budget), Direction::Upload),
+        Tier::Device => (builder.device_budget(bytes as u64 + (1 << 20)), Direction::Local),
+        _ => (builder.host_budget(room_for(bytes)), Direction::Upload),
     };
     let (cache, scope) = engine.cached(builder)?;
     let plain = PlainCopy::new(&engine.stream.device().clone(), bytes, direction)?;
@@ -102,10 +102,15 @@ fn restore(mut engine: Engine, tier: Tier, staging: Option<u64>) -> Result<Figur
 
 /// A new request takes a whole pool that is full of published pages, so all of them go to the host.
 /// Nothing is written ahead, since it is the copy that is measured.
-pub(super) fn demote(bench: &Bench, gpu: &Device) -> Result<Figure> {
-    let engine = Engine::dense(&llama(gpu, 8)?, GIB)?;
+pub(super) fn demote(
+    bench: &Bench,
+    name: &str,
+    gpu: &Device,
+    sample: Option<&Sample>,
+) -> Result<Figure> {
+    let engine = Engine::dense(&llama(gpu, 8)?, GIB)?.holding(sample)?;
     let (prompt, tokens) = (engine.prompt.clone(), engine.tokens().len());
-    let paged = Paged::new(engine, |builder| builder.host_budget(GIB as u64).write_ahead(0))?;
+    let paged = Paged::new(engine, |builder| builder.host_budget(room_for(GIB)).write_ahead(0))?;
     let cache = &paged.cache;
     let take_the_pool = || -> Result<_> {
         let table = paged.table(tokens, &paged.stream)?;
@@ -121,7 +126,10 @@ pub(super) fn demote(bench: &Bench, gpu: &Device) -> Result<Figure> {
     let demote = || {
         fill_the_pool()?;
         let time = seconds(take_the_pool)?;
-        ensure!(cache.stats().host.used_bytes == GIB as u64, "not every page was demoted");
+        ensure!(
+            cache.stats().host.entries == (tokens / PAGE_TOKENS) as u64,
+            "not every page was demoted"
+        );
         Ok(time)
     };
     let plain = PlainCopy::new(gpu, GIB, Direction::Download)?;
@@ -129,7 +137,7 @@ pub(super) fn demote(bench: &Bench, gpu: &Device) -> Result<Figure> {
     let readback = PlainCopy::new(gpu, 4096, Direction::Download)?;
     let beside_ours = || fill_the_pool().and_then(|()| readback.slowest_beside(take_the_pool));
     let stalls = medians(5, beside_ours, || readback.slowest_beside(|| plain.seconds()))?;
-    bench.report("demote-32k/readback", Figure::cost(stalls.0 * 1e6, stalls.1 * 1e6, "us"));
+    bench.report(&format!("{name}/readback"), Figure::cost(stalls.0 * 1e6, stalls.1 * 1e6, "us"));
     cache.settle()?;
     paged.restore(&prompt)?;
     Ok(Figure::bandwidth(GIB, ours, baseline))
