@@ -157,8 +157,8 @@ impl Builder {
     /// and the host, the disk, a remote store and handoffs hold about 1.4 times as much. An entry
     /// that does not shrink takes up to 1% more room.
     ///
-    /// It is on by default where every device [can pack](memra_pinned::Copier::can_pack), unless the
-    /// host tier has room for fewer than 16 pages. Either way the cache reads records of both kinds.
+    /// It is on by default, unless the host tier has room for fewer than 16 pages. Either way the
+    /// cache reads records of both kinds.
     pub fn packing(self, packs: bool) -> Self {
         Self { packing: Some(packs), ..self }
     }
@@ -232,7 +232,7 @@ impl Builder {
         let grid = Grid::new(&self.layout, self.pool.is_some());
         let is_small = (1..self.layout.page_bytes().saturating_mul(FEWEST_PACKED_PAGES))
             .contains(&self.host_budget);
-        if !self.packing.unwrap_or(devices.can_pack() && !is_small) {
+        if !self.packing.unwrap_or(!is_small) {
             return Ok(grid);
         }
         let grid = grid.with_packing(&self.layout, self.host_budget);

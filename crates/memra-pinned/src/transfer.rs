@@ -106,12 +106,6 @@ impl Copier {
         &self.0.device
     }
 
-    /// Whether transfers on this device can [`pack`](Transfer::pack) and
-    /// [`unpack`](Transfer::unpack). Every host and CUDA device can.
-    pub fn can_pack(&self) -> bool {
-        true
-    }
-
     /// Loads the packing kernels, which the first transfer that packs or unpacks would otherwise
     /// wait for. The driver compiles them on a machine's first use, which can take seconds.
     pub fn prepare_packing(&self) -> Result<(), Error> {

@@ -48,10 +48,6 @@ impl Devices {
         Ok(Self { shards, uploads: Mutex::default(), lost: OnceLock::new() })
     }
 
-    pub(crate) fn can_pack(&self) -> bool {
-        self.shards.iter().all(|shard| shard.copier.can_pack())
-    }
-
     pub(crate) fn prepare_packing(&self) -> Result<()> {
         Ok(self.shards.iter().try_for_each(|shard| shard.copier.prepare_packing())?)
     }

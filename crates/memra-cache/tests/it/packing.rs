@@ -8,7 +8,7 @@ use memra_cache::{
 use memra_core::testing::{on_every_backend, on_every_pair};
 use memra_core::{DType, Device};
 use memra_pinned::packing::most_bytes;
-use memra_pinned::{Arena, Copier};
+use memra_pinned::Arena;
 use memra_tensor::Root;
 use tempfile::tempdir;
 
@@ -47,10 +47,9 @@ fn lifelike(layout: &Layout) -> Engine {
     Engine { is_lifelike: true, ..Engine::with_state(layout, 30_002) }
 }
 
-/// Whether state of `plain` bytes that takes `stored` has shrunk as it should on this device.
-fn has_shrunk(device: &Device, plain: u64, stored: u64) -> bool {
-    let ratio = plain as f64 / stored as f64;
-    if Copier::new(device).unwrap().can_pack() { ratio > 1.3 } else { ratio <= 1.0 }
+/// Whether state of `plain` bytes that takes `stored` has shrunk as it should.
+fn has_shrunk(plain: u64, stored: u64) -> bool {
+    plain as f64 / stored as f64 > 1.3
 }
 
 on_every_backend! {
@@ -61,7 +60,7 @@ on_every_backend! {
             (0..50).for_each(|name| _ = engine.store(&cache, &scope, &text(name, 32)));
             assert_idle(&cache);
             let host = cache.stats().host;
-            assert!(has_shrunk(rig.device(), host.plain_bytes, host.capacity_bytes), "{host:?}");
+            assert!(has_shrunk(host.plain_bytes, host.capacity_bytes), "{host:?}");
             assert!(cache.stats().tenants[""][&Tier::Host].abs_diff(host.used_bytes) < host.used_bytes / 100);
             assert!((30..50).all(|name| engine.hit(&cache, &scope, &text(name, 32)) == 32));
             assert_idle(&cache);
@@ -84,7 +83,7 @@ on_every_backend! {
         let ((cache, scope), mut engine) = (open(sized(&layout, 0, 200).tenant_share(0.25)), lifelike(&layout));
         (0..100).for_each(|name| _ = engine.store(&cache, &scope, &text(name, 4)));
         let host = cache.stats().host;
-        assert!(host.used_bytes <= host.capacity_bytes / 4 && has_shrunk(rig.device(), host.plain_bytes, host.capacity_bytes / 4));
+        assert!(host.used_bytes <= host.capacity_bytes / 4 && has_shrunk(host.plain_bytes, host.capacity_bytes / 4));
         assert_idle(&cache);
     }
 
@@ -137,7 +136,7 @@ on_every_backend! {
             cache.settle().unwrap();
         }
         assert_idle(&cache);
-        assert!(has_shrunk(rig.device(), cache.stats().host.plain_bytes, cache.stats().host.used_bytes));
+        assert!(has_shrunk(cache.stats().host.plain_bytes, cache.stats().host.used_bytes));
     }
 
     fn a_damaged_packed_page_ends_the_hit_before_it(rig) {
@@ -194,7 +193,7 @@ on_every_pair! {
             let (stats, report) = (cache.stats(), verify_disk(folder.path()).unwrap());
             assert_eq!((report.plain_bytes, report.damaged.len()), (stats.disk.plain_bytes, 0));
             for stored in [report.bytes["model"][""], stats.remote.written_bytes, exported.bytes] {
-                assert!(has_shrunk(rig.device(), report.plain_bytes, stored), "{stored} of {}", report.plain_bytes);
+                assert!(has_shrunk(report.plain_bytes, stored), "{stored} of {}", report.plain_bytes);
             }
             drop(cache);
 
@@ -218,7 +217,7 @@ on_every_pair! {
         engine.compute(&tokens);
         let streams = engine.streams.clone();
         let mut lease = cache.park(&scope, 18, &engine.state(), &streams).unwrap().wait().unwrap();
-        assert!(has_shrunk(rig.device(), cache.stats().host.plain_bytes, cache.stats().host.used_bytes));
+        assert!(has_shrunk(cache.stats().host.plain_bytes, cache.stats().host.used_bytes));
         engine.scribble();
         assert_eq!(lease.restore_and_wait(&engine.state(), streams).unwrap().tokens(), 18);
         assert!(engine.holds(&tokens, 18));
