@@ -48,6 +48,11 @@ pub(crate) trait Backend: Send + Sync + 'static {
         false
     }
 
+    /// Whether it chooses what to write by each link's [`chance`](Link::chance).
+    fn wants_chances(&self) -> bool {
+        false
+    }
+
     /// False while it is known that a [`find`](Self::find) would only wait in vain. It never blocks.
     fn is_answering(&self) -> bool {
         true
@@ -219,7 +224,7 @@ pub(crate) struct Written {
 
 #[derive(Debug)]
 pub(crate) enum Stop {
-    /// The next entry has left memory.
+    /// The next entry has left memory, or the tier dropped its record while it was being written.
     Gone,
     Full,
     Limit,

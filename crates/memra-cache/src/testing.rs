@@ -2,6 +2,8 @@
 
 use memra_pinned::PinnedBuf;
 
+use crate::format::Origin;
+use crate::index::Ancestry;
 use crate::memory::Located;
 use crate::{Cache, Lease, Result, Tier};
 
@@ -13,6 +15,19 @@ impl Cache {
     /// If an invariant is broken.
     pub fn check_books(&self) -> u64 {
         self.tiers().lock().check()
+    }
+
+    /// Has the lower tiers drop their record of each cached prompt's first entry, as they do when
+    /// a read finds it damaged.
+    pub fn forget_first_records(&self) {
+        let tiers = self.tiers();
+        for leaf in tiers.warm_leaves() {
+            let Ancestry { start, entries } = tiers.lock().ancestry(leaf.id(), |_| false);
+            let Err(owner) = start else { continue };
+            for link in tiers.links(&Origin::of(&owner), owner.name, &entries[..1], false) {
+                tiers.backends.iter().for_each(|backend| backend.forget(&link.name));
+            }
+        }
     }
 }
 

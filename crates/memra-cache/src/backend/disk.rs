@@ -175,6 +175,10 @@ impl Backend for Disk {
         if *writable { self.write_chain(chain, source) } else { Stop::Gone.into() }
     }
 
+    fn wants_chances(&self) -> bool {
+        self.limiter.lock().has_limit()
+    }
+
     fn purge(&self, tenant: Option<&str>, _deadline: Instant) -> Result<()> {
         if !self.folder.lock().as_ref().is_some_and(Folder::is_ours) {
             let _writing = self.writable.lock();

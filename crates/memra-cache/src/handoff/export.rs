@@ -150,7 +150,7 @@ impl<W: Write> Export<W> {
             self.exported.unfingerprinted += 1;
             return None;
         }
-        let links = tiers.links(&origin, parent, &entries);
+        let links = tiers.links(&origin, parent, &entries, false);
         let size = |Link { header, .. }: &Link| header.encode().len() as u64 + header.plain_bytes;
         // Where a hit needs its checkpoint, part of a prompt is of no use.
         let fits = !self.cache.layout().needs_checkpoint()

@@ -45,8 +45,6 @@ pub(crate) struct Description {
     pub(crate) checksum: Option<Checksum>,
     /// Whether it was computed in this process.
     pub(crate) computed: bool,
-    /// The chance that a later request uses it, if the host tier's policy has an opinion.
-    pub(crate) chance: Option<f32>,
 }
 
 /// The end of a prompt, back to an entry that the caller knows or to its scope.
@@ -148,8 +146,12 @@ impl Index {
             checkpoint: node.checkpoint().cloned(),
             checksum: self.checksum(id),
             computed: node.computed,
-            chance: self.tiers[Tier::Host].candidates.policy.chance(id),
         }
+    }
+
+    /// The chance that a later request uses the entry, if the host tier's policy has an opinion.
+    pub(crate) fn chance(&self, id: NodeId) -> Option<f32> {
+        self.tiers[Tier::Host].candidates.policy.chance(id)
     }
 
     /// A number that changes whenever a request uses the entry.

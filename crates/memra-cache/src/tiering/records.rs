@@ -23,16 +23,18 @@ impl Tiers {
         origin: &Arc<Origin>,
         mut parent: Name,
         entries: &[NodeRef],
+        with_chances: bool,
     ) -> Vec<Link> {
         let mut index = self.lock_last();
         let describe = |&node: &NodeRef| {
             index.pause();
-            let entry = index.describe(index.resolve(node)?);
-            Some((entry.checksum?, entry))
+            let id = index.resolve(node)?;
+            let entry = index.describe(id);
+            Some((entry.checksum?, entry, with_chances.then(|| index.chance(id)).flatten()))
         };
         let entries: Vec<_> = entries.iter().map_while(describe).collect();
         drop(index);
-        let links = entries.into_iter().map(|(checksum, entry)| {
+        let links = entries.into_iter().map(|(checksum, entry, chance)| {
             let (follows, key) = ((parent, entry.pages_before), entry.key.as_key());
             let header = Header::new(
                 &self.memory.layout,
@@ -43,7 +45,7 @@ impl Tiers {
                 checksum,
             );
             parent = header.name();
-            Link { name: parent, header, replaces: entry.computed, chance: entry.chance }
+            Link { name: parent, header, replaces: entry.computed, chance }
         });
         links.collect()
     }

@@ -5,8 +5,9 @@ use std::path::Path;
 use std::process::Command;
 use std::time::Duration;
 
-use memra_cache::{Cache, Error, Eviction, Layout, Scope, Tier, inspect_disk, verify_disk};
+use memra_cache::{Cache, Error, Eviction, Layout, Scope, Tier, WriteLimit, inspect_disk, verify_disk};
 use memra_core::Device;
+use memra_core::testing::Simulator;
 use tempfile::{TempDir, tempdir};
 
 use crate::disk::{FOLDER, bytes_in, files, four_pages, on_disk, test_process};
@@ -33,6 +34,32 @@ fn a_tenant_whose_share_is_raised_after_each_start_keeps_its_records() {
     engine.store(&cache, &scope.tenant("large"), &text(60, 16));
     cache.flush().unwrap();
     assert!(cache.stats().tenants["large"][&Tier::Disk] <= (1 << 20) / 10);
+}
+
+#[test]
+fn a_flush_writes_again_what_the_disk_drops_in_the_middle_of_it() {
+    let (simulator, folder) = (Simulator::new(1), tempdir().unwrap());
+    let layout = dense(&simulator.device());
+    let (cache, scope) = open(on_disk(&layout, folder.path(), 1 << 20));
+    // The limit keeps the second page for the flush.
+    for (tokens, limit) in [(4, None), (8, Some(WriteLimit::new(0, Duration::from_secs(60))))] {
+        cache.set_disk_write_limit(limit).unwrap();
+        Engine::new(&layout).store(&cache, &scope, &text(1, tokens));
+        cache.settle().unwrap();
+    }
+    cache.set_disk_write_limit(None).unwrap();
+    // The disk has found the first page's record by the time that the second leaves the device.
+    let ((report, dropped), mut once) = (std::sync::mpsc::channel(), Some(cache.clone()));
+    simulator.corrupt_copies(move |_| {
+        if let Some(cache) = once.take() {
+            cache.forget_first_records();
+            report.send(()).unwrap();
+        }
+        None
+    });
+    cache.flush().unwrap();
+    assert!(dropped.try_recv().is_ok(), "the flush copied nothing from the device");
+    assert_eq!(on_disk_alone(&cache, &scope, &text(1, 8)), 8);
 }
 
 #[test]

@@ -66,6 +66,10 @@ impl Limiter {
         self.limit = limit;
     }
 
+    pub(super) fn has_limit(&self) -> bool {
+        self.limit.is_some()
+    }
+
     /// How many of the chain's links from `first` on are worth writing. If they are `all_or_nothing`,
     /// they are judged by the last.
     pub(super) fn choose(&mut self, chain: &Chain, first: usize, all_or_nothing: bool) -> usize {

@@ -25,7 +25,7 @@ pub(super) struct Writer {
     /// Prompts that go through an entry whose bytes had not arrived yet.
     waiting: Vec<Growth>,
     scratch: Scratch,
-    /// How many flushes have begun.
+    /// How many flushes have begun, or begun again.
     flushes: u64,
 }
 
@@ -99,7 +99,7 @@ impl Writer {
             order.reverse();
         }
         for growth in order {
-            match self.write_prompt(tiers, growth, Scrutiny::Flush) {
+            match self.flush_prompt(tiers, growth) {
                 None | Some(Stop::Gone) => {}
                 Some(Stop::Failed(error @ Error::DiskFull(_))) => disk_full = Some(error),
                 Some(_) => prompts += 1,
@@ -109,6 +109,17 @@ impl Writer {
         backend.end_flush().inspect_err(|error| tiers.count_error(backend.tier(), error))?;
         let unwritten = (prompts > 0).then_some(Error::Unwritten { tier: backend.tier(), prompts });
         disk_full.or(unwritten).map_or(Ok(()), Err)
+    }
+
+    /// The tier may drop a record that this flush has relied on, as after a damaged read. Then the
+    /// prompt is offered once more, and nothing is taken to be known.
+    fn flush_prompt(&mut self, tiers: &Arc<Tiers>, growth: &Growth) -> Option<Stop> {
+        let stop = self.write_prompt(tiers, growth, Scrutiny::Flush);
+        if !matches!(stop, Some(Stop::Orphaned)) {
+            return stop;
+        }
+        self.flushes += 1;
+        self.write_prompt(tiers, growth, Scrutiny::Flush)
     }
 
     /// Writes whatever the tier lacks of the prompt that ends at `end`, which is pinned.
@@ -160,10 +171,11 @@ impl Writer {
         let (mut parent, entries) =
             self.unwritten(&tiers.lock_last(), backend, growth, scrutiny)?;
         let (origin, mut rest) = (Origin::of(&parent.owner), &entries[..]);
+        let is_resident = |&node: &NodeRef| tiers.lock_last().resolve(node).is_some();
         // With nothing new, the tier is still asked whether it has the prompt's end.
         loop {
             let window = &rest[..rest.len().min(WINDOW)];
-            let mut links = tiers.links(&origin, parent.name, window);
+            let mut links = tiers.links(&origin, parent.name, window, backend.wants_chances());
             for (link, &node) in links.iter_mut().zip(window) {
                 link.replaces &= self.record(node).is_none();
             }
@@ -182,6 +194,9 @@ impl Writer {
                 .count(|counters| counters.tiers[backend.tier()].written_bytes += written.bytes);
             let cause = match &written.stop {
                 None if written.links == WINDOW && !rest.is_empty() => continue,
+                Some(Stop::Gone) if rest.first().is_some_and(is_resident) => {
+                    return Some(Stop::Orphaned);
+                }
                 None | Some(Stop::Gone) => return written.stop,
                 Some(Stop::Orphaned) if scrutiny == Scrutiny::NewEntries => {
                     return self.write_prompt(tiers, growth, Scrutiny::WholePrompt);
