@@ -10,6 +10,9 @@ struct Sweep {
   const uint32_t* table;  // null for a single block
   const uint64_t* prefixes;
   unsigned long long* wrong;  // null to write
+  const uint64_t* source;
+  uint64_t source_mask;
+  uint64_t prefix_bits;  // the other bits of each word are the source's
   uint64_t salt;
   uint64_t planes;
   uint64_t plane_bytes;
@@ -50,13 +53,18 @@ extern "C" __global__ void sweep_rows(Sweep sweep) {
     uint64_t block = sweep.table ? sweep.table[row / sweep.block_rows] : 0;
     uint8_t* bytes = sweep.memory + plane * sweep.plane_bytes + (block * sweep.block_rows + row % sweep.block_rows) * sweep.row_bytes;
     uint64_t seed = word_at(sweep.prefixes[(row + 1) * sweep.tokens_per_row - 1], sweep.salt + plane);
+    uint64_t first = (word_at(sweep.salt, plane) << 8) + row * sweep.row_bytes / 8;
+    auto expected = [&](uint64_t offset) {
+      const uint64_t sampled = sweep.source[(first + offset / 8) & sweep.source_mask];
+      return (sampled & ~sweep.prefix_bits) | (word_at(seed, offset) & sweep.prefix_bits);
+    };
     uint64_t start = task % chunks * CHUNK_BYTES, end = min(start + CHUNK_BYTES, sweep.row_bytes);
     if (sweep.row_bytes % 8 == 0) {
       for (uint64_t at = start + lane * 8; at < end; at += WARP * 8)
-        wrong += visit_word(reinterpret_cast<uint64_t*>(bytes + at), word_at(seed, at), !sweep.wrong);
+        wrong += visit_word(reinterpret_cast<uint64_t*>(bytes + at), expected(at), !sweep.wrong);
     } else {
       for (uint64_t at = start + lane; at < end; at += WARP)
-        wrong += visit_byte(bytes + at, word_at(seed, at / 8 * 8) >> at % 8 * 8, !sweep.wrong);
+        wrong += visit_byte(bytes + at, expected(at / 8 * 8) >> at % 8 * 8, !sweep.wrong);
     }
   }
   if (wrong) atomicAdd(sweep.wrong, wrong);

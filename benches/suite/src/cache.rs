@@ -32,7 +32,7 @@ pub(crate) fn run(bench: &Bench) {
     bench.on_gpu("compute-beside-restore", |gpu| {
         compute::beside_restore(bench, "compute-beside-restore", gpu, None)
     });
-    let sample = || Sample::of(bench);
+    let sample = || Sample::of(bench.state.as_deref());
     bench.on_gpu("restore-packed", |gpu| busy::copying(gpu, Some(&sample()?)));
     bench.on_gpu("restore-packed/paged", |gpu| busy::paged(gpu, Some(&sample()?)));
     bench.on_gpu("demote-packed", |gpu| {

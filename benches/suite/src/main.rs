@@ -5,6 +5,7 @@ mod harness;
 mod packing;
 mod pinned;
 mod sampler;
+#[path = "../../../crates/memra-cache/src/bin/memra-cache/replay/sample.rs"]
 mod state;
 mod transport;
 mod wait;

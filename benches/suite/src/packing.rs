@@ -15,10 +15,10 @@ const PAGE: usize = 2 << 20;
 const RUNS: usize = 9;
 
 pub(crate) fn run(bench: &Bench) {
-    bench.on_cpu("pack-ratio/2m", || ratio(&Sample::of(bench)?, PAGE));
-    bench.on_cpu("pack-ratio/64k", || ratio(&Sample::of(bench)?, 64 << 10));
-    bench.on_cpu("pack-cpu", || pack(&Sample::of(bench)?.repeated(BYTES)));
-    bench.on_cpu("unpack-cpu", || unpack(&Sample::of(bench)?.repeated(BYTES)));
+    bench.on_cpu("pack-ratio/2m", || ratio(&Sample::of(bench.state.as_deref())?, PAGE));
+    bench.on_cpu("pack-ratio/64k", || ratio(&Sample::of(bench.state.as_deref())?, 64 << 10));
+    bench.on_cpu("pack-cpu", || pack(&Sample::of(bench.state.as_deref())?.repeated(BYTES)));
+    bench.on_cpu("unpack-cpu", || unpack(&Sample::of(bench.state.as_deref())?.repeated(BYTES)));
     bench.on_cpu("unpack-cpu/noise", || {
         let mut noise = vec![0; BYTES];
         fastrand::Rng::with_seed(1).fill(&mut noise);

@@ -271,7 +271,7 @@ fn plan_and_replay_agree_on_models_with_checkpoints() {
             100.0 * point["hit_tokens"].as_f64().unwrap() / point["prompt_tokens"].as_f64().unwrap()
         };
         let planned = share("plan --no-targets --sizes 4MiB");
-        let replayed = share("replay --device cpu --device-cache 0 --host-cache 4MiB");
+        let replayed = share("replay --device cpu --no-packing --device-cache 0 --host-cache 4MiB");
         assert!((planned - replayed).abs() < 0.5, "{policy}: {planned} and {replayed}");
         // The tier is small enough to evict, and large enough to hit.
         let ample = share("plan --no-targets --sizes 4GiB");
@@ -366,7 +366,7 @@ fn a_replay_reaches_a_target_with_the_disk_that_plan_gives_and_not_with_half() {
         let share = |disk_bytes: u64| {
             let replay = format!(
                 "replay --device cpu --layout {layout} --device-cache 0 --host-cache {} \
-                 --disk disk --disk-cache {disk_bytes} {flags}",
+                 --no-packing --disk disk --disk-cache {disk_bytes} {flags}",
                 target["host_bytes_with_disk"]
             );
             point(run(&replay, &json!({}), &[]))["hit_tokens"].as_f64().unwrap()

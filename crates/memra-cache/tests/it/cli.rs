@@ -103,6 +103,37 @@ fn gpu_replay_serves_every_engine_and_layout() {
     every_engine_and_layout("cuda:0");
 }
 
+fn packs_as_its_state_does(device: &str) {
+    let noise = tempfile::NamedTempFile::new().unwrap();
+    std::fs::write(&noise, crate::engine::bytes_from(1, 70_000)).unwrap();
+    let replay = |flags: &str| {
+        let sizes = "--bytes-per-token 64 --device-cache 1MiB --host-cache 8MiB";
+        let report = &json(&format!("replay --device {device} --limit 250 {sizes} {flags}"))[0];
+        let [plain, used] = ["plain_bytes_by_tier", "used_bytes_by_tier"]
+            .map(|key| report[key]["host"].as_f64().unwrap());
+        assert!(
+            report["wrong_bytes"] == 0 && report["hit_tokens_by_tier"]["host"] != 0,
+            "{report}"
+        );
+        (plain / used, percent_hit(report))
+    };
+    let (packed, plain) = (replay("--policy lru"), replay("--policy lru --no-packing"));
+    assert!(packed.0 > 1.33 && plain.0 == 1.0 && packed.1 > plain.1, "{packed:?}, {plain:?}");
+    assert!(replay("--engine paged --concurrency 4").0 > 1.33);
+    assert!((0.99..=1.0).contains(&replay(&format!("--state {}", noise.path().display())).0));
+}
+
+#[test]
+fn replay_packs_as_its_state_does() {
+    packs_as_its_state_does("cpu");
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn gpu_replay_packs_as_its_state_does() {
+    packs_as_its_state_does("cuda:0");
+}
+
 #[test]
 fn replay_and_plan_agree() {
     for policy in ["lru", "segmented", "adaptive"] {
@@ -193,6 +224,8 @@ fn bad_flags_are_refused_with_the_cause() {
         ("replay --device cuda:99", "CUDA"),
         ("replay --host-cache 9TiB", "cannot pin"),
         ("replay --page-tokens 0", "a token or more"),
+        ("replay --state no-such-state", "no-such-state"),
+        ("replay --state /dev/null", "not bf16 state"),
         ("replay no-such-trace", "no-such-trace"),
         ("plan --sizes 1GiB", "--model-config"),
         ("plan --packing 1.39", "--packing needs --model-config"),

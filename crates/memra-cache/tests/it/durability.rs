@@ -5,7 +5,9 @@ use std::path::Path;
 use std::process::Command;
 use std::time::Duration;
 
-use memra_cache::{Cache, Error, Eviction, Layout, Scope, Tier, WriteLimit, inspect_disk, verify_disk};
+use memra_cache::{
+    Cache, Error, Eviction, Layout, Scope, Tier, WriteLimit, inspect_disk, verify_disk,
+};
 use memra_core::Device;
 use memra_core::testing::Simulator;
 use tempfile::{TempDir, tempdir};

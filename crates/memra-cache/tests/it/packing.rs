@@ -7,8 +7,8 @@ use memra_cache::{
 };
 use memra_core::testing::{on_every_backend, on_every_pair};
 use memra_core::{DType, Device};
-use memra_pinned::packing::most_bytes;
 use memra_pinned::Arena;
+use memra_pinned::packing::most_bytes;
 use memra_tensor::Root;
 use tempfile::tempdir;
 

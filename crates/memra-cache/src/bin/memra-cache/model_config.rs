@@ -98,6 +98,13 @@ impl ModelSizes {
         self.checkpoint_bytes.unwrap_or(0)
     }
 
+    /// A checkpoint that was sized by hand has none, since recurrent state is often f32.
+    pub(crate) fn checkpoint_bf16_bytes(&self) -> u64 {
+        let config =
+            self.config.as_ref().filter(|config| config.state_bytes() == self.state_bytes());
+        config.map_or(0, |config| config.state_bytes_of(DType::BF16))
+    }
+
     /// Says what was understood of the config, on standard error if `out` is for JSON.
     pub(crate) fn introduce(&self, json: bool, out: &mut impl Write) -> Result<()> {
         let Some(config) = &self.config else { return Ok(()) };

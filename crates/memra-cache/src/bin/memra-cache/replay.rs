@@ -6,6 +6,7 @@ mod engine;
 mod model;
 mod planes;
 mod report;
+mod sample;
 
 use std::io::Write;
 use std::path::PathBuf;
@@ -15,14 +16,16 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail, ensure};
 use memra_cache::{Cache, Error, Model, RedisStore, RemoteStore, Tier, WriteLimit};
-use memra_core::Device;
+use memra_core::{DType, Device};
 
 use crate::model_config::{ModelFlags, charged_token_bytes};
 use crate::{Policy, percent, progress, size, trace};
 use batching::Scheduler;
 use engine::Engine;
-use planes::Planes;
+use model::Source;
+use planes::{Planes, Sizes};
 use report::Report;
+use sample::Sample;
 
 const DEFAULT_TOKEN_BYTES: u64 = 256;
 const WRITE_PERIOD: Duration = Duration::from_secs(600);
@@ -54,6 +57,13 @@ pub(crate) struct Options {
     page_tokens: usize,
     #[command(flatten)]
     model: ModelFlags,
+    /// Real bf16 keys and values, whose signs and exponents the stand-in's state takes [default:
+    /// generated ones that pack about as well].
+    #[arg(long, value_name = "FILE")]
+    state: Option<PathBuf>,
+    /// Keep bf16 state plain in the host tier and below.
+    #[arg(long)]
+    no_packing: bool,
     /// The device tier's budget, which is a paged engine's pool.
     #[arg(long, value_name = "SIZE", value_parser = size::parse, default_value = "64MiB")]
     device_cache: u64,
@@ -113,7 +123,19 @@ pub(crate) fn run(options: &Options, out: &mut impl Write) -> Result<()> {
     );
     let row_bytes = charged_token_bytes(token_bytes, options.page_tokens);
     let device = open_device(&options.device)?;
-    let planes = Planes::new(&device, kind, options.page_tokens, row_bytes, checkpoint_bytes)?;
+    let source = Source::new(&device, &Sample::of(options.state.as_deref())?)?;
+    let fingerprint = source.fingerprint();
+    let entry_sizes = Sizes {
+        page_tokens: options.page_tokens,
+        token_bytes: row_bytes,
+        rows_are_bf16: sizes
+            .config
+            .as_ref()
+            .is_none_or(|config| config.cache_dtype() == DType::BF16),
+        checkpoint_bytes,
+        checkpoint_bf16_bytes: sizes.checkpoint_bf16_bytes(),
+    };
+    let planes = Planes::new(&device, kind, &entry_sizes, source)?;
     let requests = options.source.read()?;
     let decoded = |request: &trace::Request| {
         options.concurrency.map_or(0, |_| request.reply_tokens.min(LONGEST_REPLY))
@@ -126,6 +148,9 @@ pub(crate) fn run(options: &Options, out: &mut impl Write) -> Result<()> {
         .host_budget(options.host_cache)
         .eviction(eviction)
         .clock(move || Duration::from_micros(clock.load(Ordering::Relaxed)));
+    if options.no_packing {
+        builder = builder.packing(false);
+    }
     if let Some(folder) = &options.disk {
         builder = builder.disk(folder, options.disk_cache);
     }
@@ -154,8 +179,7 @@ pub(crate) fn run(options: &Options, out: &mut impl Write) -> Result<()> {
         EngineKind::Paged => Engine::paged(&planes, builder, options.device_cache, longest)?,
     };
     let (cache, most_tokens) = (engine.cache.clone(), engine.most_tokens);
-    let model =
-        cache.load_model(Model::new("memra-cache replay").with_fingerprint(model::FINGERPRINT))?;
+    let model = cache.load_model(Model::new("memra-cache replay").with_fingerprint(fingerprint))?;
 
     let (bar, start) = (progress(requests.len(), "requests"), Instant::now());
     let (mut prompt_tokens, mut said) = (0, start);

@@ -41,7 +41,7 @@ impl Stored {
             let unit = (page_bytes / 2048).next_power_of_two();
             page_bytes = packed(page_bytes).next_multiple_of(unit).min(page_bytes);
         }
-        let bf16_bytes = checkpoint_bf16_bytes(model);
+        let bf16_bytes = model.checkpoint_bf16_bytes();
         let checkpoint_bytes = model.state_bytes() - bf16_bytes + packed(bf16_bytes);
         Some(Self { ratio, page_bytes, checkpoint_bytes })
     }
@@ -52,7 +52,7 @@ impl Stored {
 
     /// A sentence on what was taken to be packed.
     pub(super) fn describe(self, model: &ModelSizes) -> String {
-        let what = match (model.token_bytes != Some(0), checkpoint_bf16_bytes(model) > 0) {
+        let what = match (model.token_bytes != Some(0), model.checkpoint_bf16_bytes() > 0) {
             (true, true) if self.ratio > 1.0 => "pages and the bf16 part of checkpoints",
             (true, false) if self.ratio > 1.0 => "pages",
             (false, true) if self.ratio > 1.0 => "checkpoints' bf16 parts",
@@ -60,10 +60,4 @@ impl Stored {
         };
         format!("Assuming that {what} pack {} times smaller; --packing sets it.", self.ratio)
     }
-}
-
-/// A checkpoint that was sized by hand has none, since recurrent state is often f32.
-fn checkpoint_bf16_bytes(model: &ModelSizes) -> u64 {
-    let config = model.config.as_ref().filter(|config| config.state_bytes() == model.state_bytes());
-    config.map_or(0, |config| config.state_bytes_of(DType::BF16))
 }

@@ -41,7 +41,7 @@ impl Engine {
         let scattered = scattered(longest);
         let buffers =
             allocate(&planes.layout.devices()[0], &planes.groups, scattered.len(), BLOCK_TOKENS)?;
-        Self::new(builder, buffers, longest, Some(scattered))
+        Self::new(planes, builder, buffers, longest, Some(scattered))
     }
 
     pub(super) fn paged(
@@ -65,10 +65,17 @@ impl Engine {
         }
         // SAFETY: `serve` touches only its table's blocks, on the stream that it gives.
         let pool = unsafe { Pool::register(layout, views)? };
-        Self::new(builder.pool(pool), buffers, longest.min(blocks * layout.page_tokens()), None)
+        Self::new(
+            planes,
+            builder.pool(pool),
+            buffers,
+            longest.min(blocks * layout.page_tokens()),
+            None,
+        )
     }
 
     fn new(
+        planes: &Planes,
         builder: Builder,
         buffers: Vec<Buffer>,
         most_tokens: usize,
@@ -76,7 +83,7 @@ impl Engine {
     ) -> Result<Self> {
         let cache = builder.build()?;
         let stream = cache.layout().devices()[0].stream()?;
-        let model = StandIn::new(&stream, most_tokens, buffers[0].blocks)?;
+        let model = StandIn::new(&stream, &planes.source, most_tokens, buffers[0].blocks)?;
         Ok(Self { cache, most_tokens, stream, model, buffers, scattered })
     }
 

@@ -1,6 +1,10 @@
 //! The stand-in model: each row is a function of the whole prefix. CUDA twin: `kernels/replay.cu`.
+//!
+//! A bf16 value takes its sign and exponent from a sample, so that it packs as a model's does, and
+//! its mantissa from the prefix.
 
 use std::ops::Range;
+use std::rc::Rc;
 
 use anyhow::Result;
 use bytemuck::{Pod, Zeroable};
@@ -8,15 +12,25 @@ use memra_core::{DType, Device, Kernel, Launch, Module, Ptx, Stream};
 use memra_tensor::Root;
 
 use super::engine::Buffer;
+use super::sample::Sample;
 
-/// Changes whenever the bytes that this model makes do.
-pub(super) const FINGERPRINT: &str = "stand-in 1";
+/// The mantissas of four bf16 values.
+const MANTISSAS: u64 = 0x007f_007f_007f_007f;
+/// The fewest bytes of a sample that are kept. A shorter one is repeated.
+const LEAST_SOURCE: usize = 4096;
 
 const PTX: Ptx<'static> = Ptx::new(include_str!("../../../../ptx/replay.sm_80.ptx"))
     .with_sm_90(include_str!("../../../../ptx/replay.sm_90.ptx"));
 
+/// A sample on the device, cut to a power of two.
+pub(super) struct Source {
+    words: Root,
+    hash: u64,
+}
+
 pub(super) struct StandIn {
     stream: Stream,
+    source: Rc<Source>,
     kernel: Option<Kernel>,
     /// A hash of the prompt up to each token.
     prefixes: Root,
@@ -38,6 +52,9 @@ struct Sweep {
     table: u64,
     prefixes: u64,
     wrong: u64,
+    source: u64,
+    source_mask: u64,
+    prefix_bits: u64,
     salt: u64,
     planes: u64,
     plane_bytes: u64,
@@ -48,8 +65,29 @@ struct Sweep {
     rows: u64,
 }
 
+impl Source {
+    pub(super) fn new(device: &Device, sample: &Sample) -> Result<Self> {
+        let bytes = sample.repeated(1 << sample.bytes().len().max(LEAST_SOURCE).ilog2());
+        let (mut words, stream) = (Root::alloc(device, bytes.len())?, device.stream()?);
+        words.view_mut(DType::U8, &[bytes.len()])?.upload(&bytes, &stream)?;
+        stream.synchronize()?;
+        let hashed = bytes.as_chunks().0.iter().map(|&word| u64::from_le_bytes(word));
+        Ok(Self { words, hash: hashed.fold(1, word_at) })
+    }
+
+    /// Changes whenever the bytes that the model makes do.
+    pub(super) fn fingerprint(&self) -> String {
+        format!("stand-in 2, {:016x}", self.hash)
+    }
+}
+
 impl StandIn {
-    pub(super) fn new(stream: &Stream, most_tokens: usize, most_blocks: usize) -> Result<Self> {
+    pub(super) fn new(
+        stream: &Stream,
+        source: &Rc<Source>,
+        most_tokens: usize,
+        most_blocks: usize,
+    ) -> Result<Self> {
         let device: &Device = stream.device();
         let kernel = device
             .is_cuda()
@@ -59,6 +97,7 @@ impl StandIn {
             [most_tokens * 8, most_blocks * 4, 8].map(|bytes| Root::alloc(device, bytes));
         let mut model = Self {
             stream: stream.clone(),
+            source: source.clone(),
             kernel,
             prefixes: prefixes?,
             table: table?,
@@ -110,6 +149,9 @@ impl StandIn {
                 table,
                 prefixes: address(&self.prefixes)?,
                 wrong: if pass == Pass::Compare { address(&self.wrong)? } else { 0 },
+                source: address(&self.source.words)?,
+                source_mask: self.source.words.extent().len() as u64 / 8 - 1,
+                prefix_bits: if buffer.group.dtype == DType::BF16 { MANTISSAS } else { !0 },
                 salt: (number as u64) << 32,
                 planes: buffer.group.planes as u64,
                 plane_bytes: (buffer.root.extent().len() / buffer.group.planes) as u64,
@@ -158,11 +200,18 @@ impl Sweep {
                     let prefix = *(self.prefixes as *const u64)
                         .add(((row + 1) * self.tokens_per_row - 1) as usize);
                     let seed = word_at(prefix, self.salt + plane);
+                    let first =
+                        (word_at(self.salt, plane) << 8).wrapping_add(row * self.row_bytes / 8);
+                    let expected = |offset: u64| {
+                        let index = first.wrapping_add(offset / 8) & self.source_mask;
+                        let sampled = *(self.source as *const u64).add(index as usize);
+                        sampled & !self.prefix_bits | word_at(seed, offset) & self.prefix_bits
+                    };
                     match (self.wrong as *mut u64).as_mut() {
-                        None => {
-                            each_word(bytes, seed, |word, expected| word.copy_from_slice(expected))
-                        }
-                        Some(wrong) => each_word(bytes, seed, |word, expected| {
+                        None => each_word(bytes, expected, |word, expected| {
+                            word.copy_from_slice(expected)
+                        }),
+                        Some(wrong) => each_word(bytes, expected, |word, expected| {
                             if word != expected {
                                 *wrong += word
                                     .iter()
@@ -180,13 +229,17 @@ impl Sweep {
 
 /// Calls `visit` with each word of a row, the last perhaps short, and what it should hold.
 #[inline]
-fn each_word(row: &mut [u8], seed: u64, mut visit: impl FnMut(&mut [u8], &[u8])) {
+fn each_word(
+    row: &mut [u8],
+    expected: impl Fn(u64) -> u64,
+    mut visit: impl FnMut(&mut [u8], &[u8]),
+) {
     let (words, rest) = row.as_chunks_mut::<8>();
-    let last = word_at(seed, 8 * words.len() as u64).to_le_bytes();
+    let last = expected(8 * words.len() as u64).to_le_bytes();
     (0..)
         .step_by(8)
         .zip(words)
-        .for_each(|(offset, word)| visit(word, &word_at(seed, offset).to_le_bytes()));
+        .for_each(|(offset, word)| visit(word, &expected(offset).to_le_bytes()));
     let len = rest.len();
     visit(rest, &last[..len]);
 }
@@ -205,11 +258,12 @@ mod tests {
 
     on_every_backend! {
         fn comparing_counts_each_wrong_byte_and_notices_another_prefix(rig) {
-            for row_bytes in [7, 8200] {
+            let source = Rc::new(Source::new(rig.device(), &Sample::of(None).unwrap()).unwrap());
+            for (row_bytes, dtype) in [(7, DType::U8), (14, DType::BF16), (8200, DType::BF16)] {
                 let stream = rig.device().stream().unwrap();
-                let group = Group { planes: 2, row_bytes, tokens_per_row: Some(1) };
+                let group = Group { planes: 2, row_bytes, dtype, tokens_per_row: Some(1) };
                 let mut buffers = [Buffer::new(rig.device(), group, 2, 2).unwrap()];
-                let mut model = StandIn::new(&stream, 4, 2).unwrap();
+                let mut model = StandIn::new(&stream, &source, 4, 2).unwrap();
                 model.set_prompt("a", &[1, 2, 3, 4]).unwrap();
                 model.set_table(&[1, 0]).unwrap();
                 let compare = |model: &StandIn, buffers: &[Buffer], tokens| {
@@ -227,7 +281,7 @@ mod tests {
                 assert_eq!(compare(&model, &buffers, 0..4), 2);
 
                 model.set_prompt("a", &[9, 2, 3, 4]).unwrap();
-                assert!(compare(&model, &buffers, 3..4) > 2 + row_bytes as u64);
+                assert!(compare(&model, &buffers, 3..4) > 2 + (row_bytes / dtype.size()) as u64);
             }
         }
     }

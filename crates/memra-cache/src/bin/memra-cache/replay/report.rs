@@ -46,6 +46,8 @@ impl Report<'_> {
             "hit_tokens_by_tier": by_tier(|tier| tier.hit_tokens),
             "evictions_by_tier": by_tier(|tier| tier.evictions),
             "errors_by_tier": by_tier(|tier| tier.errors),
+            "plain_bytes_by_tier": by_tier(|tier| tier.plain_bytes),
+            "used_bytes_by_tier": by_tier(|tier| tier.used_bytes),
             "written_bytes_by_tier": by_tier(|tier| tier.written_bytes),
             "skipped_by_tier": by_tier(|tier| skipped(tier).iter().sum()),
             "promotions": self.stats.promotions,
@@ -122,6 +124,15 @@ impl fmt::Display for Report<'_> {
             count(self.prompt_tokens),
             bytes(self.hit_tokens * self.token_bytes)
         )?;
+        let TierStats { plain_bytes, used_bytes, .. } = stats.host;
+        if plain_bytes > used_bytes {
+            writeln!(
+                f,
+                "The host tier holds {} packed in {}",
+                bytes(plain_bytes),
+                bytes(used_bytes)
+            )?;
+        }
         if let Some(Scheduling { concurrency, preemptions, calls }) = &self.scheduling {
             let Percentiles { p50, p99, max } = calls;
             writeln!(f, "{concurrency} requests in flight, {} preemptions", count(*preemptions))?;

@@ -77,7 +77,11 @@ impl Slot {
             BLOCK_TOKENS,
         )?;
         let blocks = pool.first().map_or(scattered.len(), |rows| rows.blocks);
-        Ok(Self { model: StandIn::new(stream, most_tokens, blocks)?, buffers, scattered })
+        Ok(Self {
+            model: StandIn::new(stream, &planes.source, most_tokens, blocks)?,
+            buffers,
+            scattered,
+        })
     }
 
     pub(super) fn wrong_bytes(&self) -> Result<u64> {

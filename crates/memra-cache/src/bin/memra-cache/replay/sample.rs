@@ -1,17 +1,17 @@
-//! State that packs as a model's does, which random bytes do not.
+//! State that packs as a model's does, which random bytes do not. The benchmarks use it too.
+
+use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
 use memra_tensor::bf16;
-
-use crate::harness::Bench;
 
 /// A few megabytes of bf16 keys and values, which stand for any amount.
 pub(crate) struct Sample(Vec<u8>);
 
 impl Sample {
-    /// The file given with `--state`, or else generated state.
-    pub(crate) fn of(bench: &Bench) -> Result<Self> {
-        let Some(path) = &bench.state else { return Ok(Self::generated()) };
+    /// The contents of a file, or with none, generated state.
+    pub(crate) fn of(path: Option<&Path>) -> Result<Self> {
+        let Some(path) = path else { return Ok(Self::generated()) };
         let bytes =
             std::fs::read(path).with_context(|| format!("cannot read {}", path.display()))?;
         ensure!(
