@@ -6,6 +6,7 @@ mod compute;
 mod disk;
 mod engine;
 mod lookups;
+mod packed;
 mod remote;
 mod steps;
 mod transfers;
@@ -41,6 +42,12 @@ pub(crate) fn run(bench: &Bench) {
     bench.on_gpu("compute-beside-packed", |gpu| {
         compute::beside_restore(bench, "compute-beside-packed", gpu, Some(&sample()?))
     });
+    bench.on_gpu("packed-by-layer", |gpu| {
+        packed::by_layer(bench, "packed-by-layer", gpu, &sample()?)
+    });
+    for (name, pages) in [("packed-churn/2m", disk::LARGE), ("packed-churn/64k", disk::SMALL)] {
+        bench.on_gpu(name, |gpu| packed::after_churn(bench, name, gpu, pages, &sample()?));
+    }
     bench.on_cpu("packed-capacity", || capacity::full_host(&sample()?));
     bench.on_cpu("spill-disk", || disk::spill(bench, "spill-disk", disk::LARGE));
     bench.on_cpu("spill-disk/small", || disk::spill(bench, "spill-disk/small", disk::SMALL));

@@ -16,6 +16,8 @@ pub struct Abilities {
     pub pinning: Pinning,
     /// Whether a stream can write a 64-bit word. If not, a kernel does.
     pub stream_writes: bool,
+    /// Whether the driver takes many copies in one call, as those from 570 on do.
+    pub batched_copies: bool,
 }
 
 /// How host memory comes to be pinned at one address for the host and every GPU.
@@ -44,6 +46,7 @@ impl Abilities {
         Ok(Self {
             pinning: if registers { registered } else { Pinning::Allocated },
             stream_writes: context.attribute(Attribute::CanUse64BitStreamMemOps)? != 0,
+            batched_copies: cuda::driver_version()? >= (12, 8),
         })
     }
 }

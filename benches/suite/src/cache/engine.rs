@@ -95,7 +95,24 @@ impl Engine {
     }
 
     pub(super) fn store(&mut self, cache: &Cache, scope: &Scope) -> Result<usize> {
-        let tokens = &self.prompt[..self.prompt.len() - 1];
+        self.store_first(self.tokens().len(), cache, scope)
+    }
+
+    /// Stores the prompt's first `pages` pages, from blocks chosen at random.
+    pub(super) fn store_some(
+        &mut self,
+        pages: usize,
+        rng: &mut fastrand::Rng,
+        cache: &Cache,
+        scope: &Scope,
+    ) -> Result<usize> {
+        let blocks = self.table.len();
+        (0..pages).for_each(|page| self.table.swap(page, rng.usize(..blocks)));
+        self.store_first(pages * PAGE_TOKENS, cache, scope)
+    }
+
+    fn store_first(&mut self, tokens: usize, cache: &Cache, scope: &Scope) -> Result<usize> {
+        let tokens = &self.prompt[..tokens];
         let state = state(&self.layout, &mut self.planes)?;
         Ok(cache.store(scope, tokens, state.blocks(&self.table), &self.stream)?.wait()?.tokens())
     }
@@ -107,6 +124,16 @@ impl Engine {
         let restored = lease.restore(state.blocks(&self.table), &self.stream)?.wait()?;
         let hit = restored.tokens_from(tier);
         ensure!(hit == self.prompt.len() - 1, "only {hit} tokens came from the {tier} tier");
+        Ok(())
+    }
+
+    /// Like [`restore`](Self::restore), a layer at a time.
+    pub(super) fn restore_by_layer(&mut self, cache: &Cache, scope: &Scope) -> Result<()> {
+        let (mut lease, mut batch) = (cache.lookup(scope, &self.prompt)?, cache.batch());
+        let state = state(&self.layout, &mut self.planes)?;
+        batch.add(&mut lease, state.blocks(&self.table))?;
+        let hit = batch.launch_by_layer(&self.stream)?.1.wait()?[0].tokens_from(Tier::Host);
+        ensure!(hit == self.prompt.len() - 1, "only {hit} tokens came from the host tier");
         Ok(())
     }
 }

@@ -2,7 +2,7 @@
 //!
 //! cudarc compiles the bindings of whichever toolkit is on `PATH`, though Memra uses only the
 //! driver. The items here hide cudarc's of the same names, so every toolkit gives the same code.
-//! They follow `cuda.h` of CUDA 12.4.
+//! They follow `cuda.h` of CUDA 12.4, and of 12.8 for batches of copies.
 
 #![allow(non_snake_case, reason = "the names are those of cuda.h")]
 
@@ -14,6 +14,7 @@ pub(crate) use cudarc::driver::sys::*;
 /// Declares driver functions that are looked up on first use.
 macro_rules! functions {
     ($($name:ident($($argument:ident: $type:ty),*);)*) => {$(
+        #[allow(clippy::too_many_arguments, reason = "they are those of cuda.h")]
         pub(crate) unsafe fn $name($($argument: $type),*) -> CUresult {
             type Function = unsafe extern "C" fn($($type),*) -> CUresult;
             static FUNCTION: OnceLock<Option<Function>> = OnceLock::new();
@@ -46,6 +47,11 @@ functions! {
         config: *const LaunchConfig, kernel: CUfunction, arguments: *mut *mut c_void,
         extra: *mut *mut c_void
     );
+    cuMemcpyBatchAsync(
+        to: *const u64, from: *const u64, bytes: *const usize, count: usize,
+        attributes: *const CopyAttributes, first_copies: *const usize, attribute_count: usize,
+        failed: *mut usize, stream: CUstream
+    );
     cuOccupancyMaxPotentialClusterSize(
         size: *mut c_int, kernel: CUfunction, config: *const LaunchConfig
     );
@@ -68,6 +74,20 @@ pub(crate) enum DeviceAttribute {
 #[repr(u32)]
 pub(crate) enum FunctionAttribute {
     NonPortableClusterSizeAllowed = 14,
+}
+
+/// `CUmemcpyAttributes`.
+#[repr(C)]
+pub(crate) struct CopyAttributes {
+    source_order: c_uint,
+    location_hints: [c_int; 4],
+    flags: c_uint,
+}
+
+impl CopyAttributes {
+    /// `CU_MEMCPY_SRC_ACCESS_ORDER_STREAM` and `CU_MEMCPY_FLAG_PREFER_OVERLAP_WITH_COMPUTE`.
+    pub(crate) const BESIDE_COMPUTE: Self =
+        Self { source_order: 1, location_hints: [0; 4], flags: 1 };
 }
 
 /// `CUlaunchConfig`.
@@ -121,7 +141,8 @@ pub(crate) struct KernelNode {
 
 // The sizes that a C compiler gives the header's types.
 const _: () = assert!(
-    size_of::<LaunchConfig>() == 56
+    size_of::<CopyAttributes>() == 24
+        && size_of::<LaunchConfig>() == 56
         && size_of::<LaunchAttribute>() == 72
         && size_of::<KernelNode>() == 72
 );

@@ -3,6 +3,7 @@
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use crate::cuda::call;
+use crate::cuda::sys::CopyAttributes;
 use crate::device::Backend;
 use crate::{Device, Error, Link, Result, Stream};
 
@@ -28,6 +29,45 @@ impl Stream {
                 })
             })
         }
+    }
+
+    /// Queues copies, each as `(to, from, bytes)`, which may run in any order. With
+    /// [`batched_copies`](crate::Abilities::batched_copies) the link does not rest between them.
+    ///
+    /// # Safety
+    ///
+    /// As for [`copy`](Self::copy), and none may write what another reads or writes. The stream
+    /// must not be a default one.
+    #[doc(hidden)]
+    pub unsafe fn copy_all(&self, copies: &[(u64, u64, usize)]) -> Result<()> {
+        let abilities = self.device().abilities();
+        let Some(abilities) = abilities.filter(|can| can.batched_copies && copies.len() > 1) else {
+            // SAFETY: the caller vouches for the ranges.
+            return copies
+                .iter()
+                .try_for_each(|&(to, from, bytes)| unsafe { self.copy(to, from, bytes) });
+        };
+        let pieces = copies.iter().flat_map(|&(to, from, bytes)| {
+            let pieces = abilities.pinning.pieces([to, from], bytes);
+            pieces.map(move |(offset, len)| (to + offset as u64, from + offset as u64, len))
+        });
+        let (to, from, bytes): (Vec<_>, Vec<_>, Vec<_>) = pieces.collect();
+        let (attributes, mut failed) = (CopyAttributes::BESIDE_COMPUTE, 0);
+        // SAFETY: the caller vouches for the ranges, and the lists are read during the call.
+        self.enqueue(|raw| unsafe {
+            let (to, from, count) = (to.as_ptr(), from.as_ptr(), bytes.len());
+            call!(cuMemcpyBatchAsync(
+                to,
+                from,
+                bytes.as_ptr(),
+                count,
+                &attributes,
+                &0,
+                1,
+                &mut failed,
+                raw
+            ))
+        })
     }
 
     /// Queues a copy between the memory of two devices.

@@ -42,9 +42,13 @@ impl Rig {
     }
 
     /// The first GPU as under WSL2: the driver allocates pinned memory, and a kernel writes each
-    /// completion word.
+    /// completion word. Copies go one to a call, as with a driver before 570.
     pub fn gpu_fallback_allocated() -> Self {
-        Self::acting(Abilities { pinning: Pinning::Allocated, stream_writes: false })
+        Self::acting(Abilities {
+            pinning: Pinning::Allocated,
+            stream_writes: false,
+            batched_copies: false,
+        })
     }
 
     /// The first GPU, registering memory in parts as it would a terabyte, but in parts of 1 MiB.

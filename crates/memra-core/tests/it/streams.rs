@@ -20,6 +20,21 @@ on_every_backend! {
         assert_eq!(read(&to), vec![7; BYTES]);
     }
 
+    fn a_batch_of_copies_moves_each_range_and_nothing_else(rig) {
+        let (device, stream) = (rig.device(), rig.device().stream().unwrap());
+        let (from, to) = (filled(device, 7, BYTES), filled(device, 0, BYTES));
+        let between = device.alloc(BYTES).unwrap();
+        let ranges = [1..2, 5..(2 << 20) + 3, BYTES - 4096..BYTES];
+        for (to, from) in [(between.address(), from.address()), (to.address(), between.address())] {
+            let copies = ranges.clone().map(|range| (to + range.start as u64, from + range.start as u64, range.len()));
+            unsafe { stream.copy_all(&copies).unwrap() };
+        }
+        stream.synchronize().unwrap();
+        let mut expected = vec![0; BYTES];
+        ranges.into_iter().for_each(|range| expected[range].fill(7));
+        assert!(read(&to) == expected);
+    }
+
     fn an_event_covers_itself_and_the_earlier_ones_of_its_stream(rig) {
         let (stream, other) = (rig.device().stream().unwrap(), rig.device().stream().unwrap());
         let [first, second, foreign] = [&stream, &stream, &other].map(|on| on.record().unwrap());

@@ -17,6 +17,8 @@ use super::piece::Entry;
 /// A copy call costs about as much as this many bytes on the link. Shorter stretches are left for
 /// the kernel.
 const SHORTEST_STRETCH: u64 = 256 << 10;
+/// The same for each copy of a batch, if the driver takes batches.
+const SHORTEST_IN_BATCH: u64 = 32 << 10;
 /// The copy engine stays with one stream until that has to wait, so an engine's own copies would
 /// stand behind a whole transfer. Changing streams after this much lets them in, for 4 microseconds.
 const TURN_BYTES: u64 = 32 << 20;
@@ -29,6 +31,8 @@ pub(super) struct Staging {
     spare: Stream,
     /// How much more the stream may copy before the spare takes over.
     allowance: u64,
+    /// The shortest stretch of packed bytes that is staged.
+    shortest: u64,
     memory: DeviceMemory,
     /// For each half, when whatever reads it will have run.
     read: [Option<Event>; 2],
@@ -48,10 +52,12 @@ pub(super) struct Batch {
 
 impl Staging {
     pub(super) fn new(device: &Device, bytes: usize) -> Result<Self> {
+        let batches = device.abilities().is_some_and(|abilities| abilities.batched_copies);
         Ok(Self {
             stream: device.stream()?,
             spare: device.stream()?,
             allowance: TURN_BYTES,
+            shortest: if batches { SHORTEST_IN_BATCH } else { SHORTEST_STRETCH },
             memory: device.alloc(bytes)?,
             read: [None, None],
             half: 0,
@@ -154,9 +160,12 @@ impl Staging {
     ///
     /// The planned stretches of host memory must be valid until the copies have run.
     unsafe fn copy(&mut self, direction: Direction) -> Result<()> {
+        let mut copies = Vec::new();
         for (mut staged, mut host) in self.stretches.drain(..) {
             while !host.is_empty() {
                 if self.allowance == 0 {
+                    // SAFETY: the caller vouches for the host's side, and the stretches fit in this half.
+                    unsafe { self.stream.copy_all(&std::mem::take(&mut copies))? };
                     self.spare.wait(&self.stream.record()?)?;
                     std::mem::swap(&mut self.stream, &mut self.spare);
                     self.allowance = TURN_BYTES;
@@ -167,13 +176,13 @@ impl Staging {
                 } else {
                     (host.start, staged)
                 };
-                // SAFETY: the caller vouches for the host's side, and the stretch fits in this half.
-                unsafe { self.stream.copy(to, from, bytes as usize)? };
+                copies.push((to, from, bytes as usize));
                 (staged, host.start) = (staged + bytes, host.start + bytes);
                 self.allowance -= bytes;
             }
         }
-        Ok(())
+        // SAFETY: as above.
+        unsafe { self.stream.copy_all(&copies) }
     }
 
     fn turn(&mut self, user: &Stream, read: Event) {

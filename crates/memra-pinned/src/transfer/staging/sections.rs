@@ -6,7 +6,7 @@
 
 use std::ops::Range;
 
-use super::{ALIGNMENT, Batch, SHORTEST_STRETCH, Staging};
+use super::{ALIGNMENT, Batch, Staging};
 use crate::transfer::Direction;
 use crate::transfer::section::Listed;
 
@@ -30,7 +30,7 @@ impl Staging {
         let (mut next, mut staged) = (half.start, 0);
         self.stretches.clear();
         for Stretch { host, spans } in stretches {
-            if host.end - host.start < SHORTEST_STRETCH {
+            if host.end - host.start < self.shortest {
                 continue;
             }
             let start = next + host.start % ALIGNMENT;
