@@ -38,6 +38,9 @@ pub(crate) struct Batch {
     /// The earlier batches that touch the same frames, and so must run first.
     pub(crate) after: Batches,
     pub(crate) bytes: u64,
+    /// The first batch that was planned in the same call. Promotions from that one on never
+    /// conflict, and wait for each other only where their host frames share a stamp.
+    pub(crate) first_sibling: u64,
     /// A promotion that the restore it is for will launch, as a whole or by layer.
     for_restore: bool,
 }
@@ -154,7 +157,8 @@ impl Index {
             moves.numbers_used += 1;
             moves.unfinished.insert(moves.numbers_used);
             let for_restore = kind == Kind::Promotion { for_restore: true };
-            let batch = Batch { for_restore, ..Batch::default() };
+            let first_sibling = moves.open.first().map_or(moves.numbers_used, |first| first.0);
+            let batch = Batch { for_restore, first_sibling, ..Batch::default() };
             moves.open.push((moves.numbers_used, kind, batch, Vec::new()));
             moves.open.len() - 1
         });

@@ -102,7 +102,7 @@ impl Lease {
         streams: impl AsRef<[Stream]>,
     ) -> Result<(BlockTable, Ticket<Restored>)> {
         let mut batch = RestoreBatch::new(&self.runtime);
-        let table = batch.add_paged(self, place)?;
+        let table = batch.add_table(self, place.into(), Some(streams.as_ref()))?;
         Ok((table, batch.launch_one(streams.as_ref())?))
     }
 
@@ -151,7 +151,17 @@ impl<'a> RestoreBatch<'a> {
         lease: &mut Lease,
         place: impl Into<Place<'a>>,
     ) -> Result<BlockTable> {
-        let (place, runtime) = (place.into(), self.runtime.clone());
+        self.add_table(lease, place.into(), None)
+    }
+
+    /// `whole_on` has the streams if the batch is about to be launched, and not by layer.
+    fn add_table(
+        &mut self,
+        lease: &mut Lease,
+        place: Place<'a>,
+        whole_on: Option<&[Stream]>,
+    ) -> Result<BlockTable> {
+        let runtime = self.runtime.clone();
         let origins = self.check(lease, place, Some(&[]))?;
         runtime.reap();
         let (verdict, blocks) =
@@ -161,6 +171,14 @@ impl<'a> RestoreBatch<'a> {
 
         let mut index = runtime.tiers.lock();
         let mut landing = Landing::new(lease, &mut index, &verdict);
+        if let Some((streams, head)) = whole_on.zip(landing.head())
+            && (blocks - in_pool(&landing.entries)) as u64 <= index.available(Tier::Device)
+        {
+            drop(index);
+            runtime.tiers.devices.streams(streams)?;
+            landing.send_ahead(&runtime, head)?;
+            index = runtime.tiers.lock();
+        }
         let missing = blocks - in_pool(&landing.entries);
         if missing as u64 > index.available(Tier::Device) {
             index.count(|counters| counters.refusals.full += 1);

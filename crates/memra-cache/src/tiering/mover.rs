@@ -39,6 +39,7 @@ pub(super) struct Mover {
 struct Launched {
     lane: usize,
     bytes: u64,
+    promotes: bool,
     /// When it will have run, on each device.
     events: Vec<Event>,
     /// If it goes by layer, when each layer will have arrived.
@@ -95,16 +96,23 @@ impl Tiers {
         self.forget_finished(&mut in_flight);
         let (mut batches, mut result) = (self.index.lock().take_batches(wanted), Ok(()));
         while let Some(first) = batches.values().next().map(destination) {
-            // Batches of one direction that wait for none of the others go in one flight.
-            let joins = |batch: &Batch| {
-                destination(batch) == first
-                    && batch.after.iter().all(|earlier| !batches.contains_key(&earlier))
-            };
-            let numbers: Vec<u64> = batches
-                .iter()
-                .filter(|(_, batch)| joins(batch))
-                .map(|(&number, _)| number)
-                .collect();
+            // Batches of one direction go in one flight, unless one must run before another.
+            let mut numbers = Vec::new();
+            for (&number, batch) in batches.iter().filter(|(_, batch)| destination(batch) == first)
+            {
+                let is_beside = |earlier| {
+                    first == Some(Tier::Device)
+                        && earlier >= batch.first_sibling
+                        && numbers.contains(&earlier)
+                };
+                if batch
+                    .after
+                    .iter()
+                    .all(|earlier| !batches.contains_key(&earlier) || is_beside(earlier))
+                {
+                    numbers.push(number);
+                }
+            }
             let flight = numbers.iter().filter_map(|number| batches.remove_entry(number)).collect();
             let launched = self.launch_moves(&mut in_flight, flight, by_layer);
             // Their entries now hold stale bytes, and will fail their checks.
@@ -194,14 +202,9 @@ impl Tiers {
         mut batches: Vec<(u64, Batch)>,
         by_layer: bool,
     ) -> Result<()> {
-        let load = |lane| {
-            in_flight
-                .values()
-                .filter(|batch| batch.lane == lane)
-                .map(|batch| batch.bytes)
-                .sum::<u64>()
-        };
-        let lane = (0..LANES).min_by_key(|&lane| load(lane)).unwrap_or(0);
+        let promoting = destination(&batches[0].1) == Some(Tier::Device);
+        let lane =
+            choose_lane(in_flight, promoting, batches.iter().map(|(_, batch)| batch.bytes).sum());
         let earlier: BTreeSet<u64> =
             batches.iter().flat_map(|(_, batch)| batch.after.iter()).collect();
         let after = earlier.iter().filter_map(|number| in_flight.get(number));
@@ -214,7 +217,6 @@ impl Tiers {
             });
         }
 
-        let promoting = destination(&batches[0].1) == Some(Tier::Device);
         let (mut layers, mut ends) = (BTreeMap::new(), Vec::new());
         let list = |launch: &mut Launch<'_>| -> Result<()> {
             let moves = || batches.iter().flat_map(|(_, batch)| &batch.moves);
@@ -255,7 +257,10 @@ impl Tiers {
         let layers = Arc::new(layers);
         for ((number, batch), events) in batches.into_iter().zip(ends) {
             let (layers, packs) = (layers.clone(), packs.take());
-            in_flight.insert(number, Launched { lane, bytes: batch.bytes, events, layers, packs });
+            in_flight.insert(
+                number,
+                Launched { lane, bytes: batch.bytes, promotes: promoting, events, layers, packs },
+            );
         }
         Ok(())
     }
@@ -313,6 +318,19 @@ impl Tiers {
             }
         }
     }
+}
+
+/// The least busy lane. But one stream has the staging buffer at a time, so a promotion of `bytes`
+/// goes behind smaller ones instead of beside them.
+fn choose_lane(in_flight: &BTreeMap<u64, Launched>, promoting: bool, bytes: u64) -> usize {
+    let rank = |&lane: &usize| {
+        let batches = || in_flight.values().filter(|batch| batch.lane == lane);
+        let load: u64 = batches().map(|batch| batch.bytes).sum();
+        let follows =
+            promoting && (1..bytes / 2).contains(&load) && batches().all(|batch| batch.promotes);
+        (!follows, load)
+    };
+    (0..LANES).min_by_key(rank).unwrap_or(0)
 }
 
 /// The tier that a batch's entries go to, unless they stay within the device.

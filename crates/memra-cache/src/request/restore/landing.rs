@@ -5,12 +5,16 @@ use std::time::Instant;
 
 use memra_pinned::Checksum;
 
-use crate::index::{Entry, Index, Tier};
+use crate::error::Result;
+use crate::index::{Batches, Entry, Index, Tier};
 use crate::model::{HitRules, Scope};
 use crate::request::lease::tokens_by_tier;
 use crate::request::verdict::{Failure, Outcome, Verdict};
 use crate::request::{Lease, Runtime};
 use crate::tiering::{Holds, Load, Pin, Tiers};
+
+/// With this many pages to promote, an eighth of them are sent ahead.
+const LONG_HIT: usize = 128;
 
 /// One request's restore. It keeps all that the copy touches in the cache until it has landed.
 #[derive(Debug)]
@@ -45,9 +49,28 @@ impl Landing {
         }
     }
 
+    /// For a long host hit, how many entries should be [sent ahead](Self::send_ahead).
+    pub(super) fn head(&self) -> Option<usize> {
+        let on_device = self.entries.iter().take_while(|entry| entry.is_device_page()).count();
+        let rest = self.entries.len() - on_device;
+        (rest >= LONG_HIT).then_some(on_device + rest / 8)
+    }
+
+    /// Starts promoting the first `head` entries, so that the link is busy while the rest are planned.
+    pub(super) fn send_ahead(&mut self, runtime: &Runtime, head: usize) -> Result<()> {
+        self.promote_first(Some(head), &mut runtime.tiers.lock());
+        let mut moves = Batches::default();
+        self.entries[..head].iter().for_each(|entry| moves.add(&entry.after));
+        runtime.tiers.start_moves(&moves, false).map(drop)
+    }
+
     /// Promotes what fits of the hit, and reads from the device all that is there now. A hit still
     /// counts for the tier that it came from. A pool is given only pages.
     pub(super) fn promote(&mut self, runtime: &Runtime, index: &mut Index) {
+        self.promote_first(runtime.rules.paged.then_some(usize::MAX), index);
+    }
+
+    fn promote_first(&mut self, pages: Option<usize>, index: &mut Index) {
         let on_host = self.entries.last().is_some_and(|last| last.tier == Tier::Host);
         let Some(last) = self
             .pin
@@ -57,13 +80,11 @@ impl Landing {
         else {
             return;
         };
-        index.promote(
-            if runtime.rules.paged { index.page_at(last, usize::MAX) } else { last },
-            true,
-        );
+        index.promote(pages.map_or(last, |pages| index.page_at(last, pages)), true);
         for entry in self
             .entries
             .iter_mut()
+            .take(pages.unwrap_or(usize::MAX))
             .filter(|entry| entry.tier == Tier::Host && entry.checksum.is_some())
         {
             let nearest = index.entry(entry.node.id());

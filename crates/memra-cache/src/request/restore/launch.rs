@@ -25,6 +25,11 @@ impl RestoreBatch<'_> {
         }
         // Only now are all the batch's hits pinned, so that no promotion evicts another of them.
         if !self.runtime.rules.paged {
+            if let Some(Request { landing, .. }) = self.requests.first_mut().filter(|_| !by_layer)
+                && let Some(head) = landing.head()
+            {
+                landing.send_ahead(&self.runtime, head)?;
+            }
             let mut index = self.runtime.tiers.lock();
             self.requests
                 .iter_mut()
