@@ -9,6 +9,7 @@ mod section;
 mod staging;
 mod twin;
 
+use std::sync::atomic::AtomicU64;
 use std::sync::{Arc, OnceLock};
 
 use memra_core::{Device, Kernel, Launch, Module, Ptx, Stream};
@@ -43,6 +44,9 @@ struct Inner {
     /// Loaded when first wanted, and never on the host.
     packing: OnceLock<PackingKernels>,
     staging: Option<Mutex<Staging>>,
+    /// The bits of an `f64`: the least share of its worst case that a section had, in the last
+    /// transfer whose packed sizes were read.
+    packed_share: AtomicU64,
 }
 
 #[derive(Debug)]
@@ -98,7 +102,16 @@ impl Copier {
             (bytes > 0).then(|| Staging::new(device, bytes).map(Mutex::new)).transpose()?;
         let (shelf, completions) = (Shelf::default(), Completions::new(device)?);
         let (device, packing) = (device.clone(), OnceLock::new());
-        Ok(Self(Arc::new(Inner { shelf, device, completions, kernels, packing, staging })))
+        let packed_share = AtomicU64::new(0);
+        Ok(Self(Arc::new(Inner {
+            shelf,
+            device,
+            completions,
+            kernels,
+            packing,
+            staging,
+            packed_share,
+        })))
     }
 
     /// The device that the transfers run on.

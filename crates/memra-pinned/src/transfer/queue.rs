@@ -3,6 +3,8 @@
 mod grid;
 mod sections;
 
+use std::sync::atomic::Ordering;
+
 use bytemuck::{Pod, Zeroable};
 use memra_core::{Event, Stream};
 use parking_lot::{Mutex, MutexGuard};
@@ -39,8 +41,8 @@ pub struct Transfer<'a> {
     landed: Option<Event>,
     may_stage: bool,
     waiting: Waiting,
-    /// Where in the scratch the size of each packed section will be written.
-    sizes: Vec<u64>,
+    /// Where in the scratch the size of each packed section will be written, and the most it can be.
+    sizes: Vec<(u64, u64)>,
 }
 
 /// Mirrors `Arguments` in `kernels/transfer.cu`.
@@ -306,7 +308,7 @@ pub struct InFlight {
     scratch: Option<Scratch>,
     event: Event,
     pages: usize,
-    sizes: Vec<u64>,
+    sizes: Vec<(u64, u64)>,
 }
 
 impl InFlight {
@@ -328,7 +330,15 @@ impl InFlight {
     pub fn packed_sizes(&self) -> Result<Vec<u64>, memra_core::Error> {
         self.event.synchronize()?;
         // SAFETY: each address is in the scratch, and the device has finished with it.
-        Ok(self.sizes.iter().map(|&size| unsafe { *(size as *const u64) }).collect())
+        let sizes: Vec<_> =
+            self.sizes.iter().map(|&(size, _)| unsafe { *(size as *const u64) }).collect();
+        let shares =
+            sizes.iter().zip(&self.sizes).map(|(&size, &(_, most))| size as f64 / most as f64);
+        // An empty section's share is NaN, which `min` passes over.
+        if let Some(least) = shares.reduce(f64::min) {
+            self.copier.0.packed_share.store(least.to_bits(), Ordering::Relaxed);
+        }
+        Ok(sizes)
     }
 }
 

@@ -50,7 +50,7 @@ impl Listed {
 }
 
 impl Section<'_> {
-    fn plain_bytes(&self) -> u64 {
+    pub(super) fn plain_bytes(&self) -> u64 {
         self.positions.end.saturating_sub(self.positions.start)
     }
 

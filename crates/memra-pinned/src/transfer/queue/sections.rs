@@ -1,19 +1,21 @@
 //! Launching packed [sections](Section).
 
+use std::sync::atomic::Ordering;
+
 use memra_core::Launch;
 
 use super::Transfer;
 use crate::transfer::section::plan::{Arguments, CHUNK_TILES, Plan};
 use crate::transfer::section::{Listed, twin};
 use crate::transfer::{Direction, Piece, Section};
-use crate::{Checksum, Error};
+use crate::{Checksum, Error, packing};
 
 /// Launches grow fourfold from the first number of strips to the last, so that the device starts on
 /// a long transfer while the host is still listing it.
-const FIRST_LAUNCH: usize = 1 << 10;
+const FIRST_LAUNCH: usize = 1 << 9;
 const LONGEST_LAUNCH: usize = 1 << 14;
 /// The blocks of a kernel that crosses the link itself. Each has 16 tiles in flight.
-const BLOCKS_ON_THE_LINK: u32 = 32;
+const BLOCKS_ON_THE_LINK: u32 = 64;
 
 /// The sections that have not been launched. They all go in the transfer's current direction.
 #[derive(Debug, Default)]
@@ -25,8 +27,9 @@ pub(super) struct Waiting {
 
 impl Transfer<'_> {
     /// Gathers `pieces` from the device, packs them as one section and writes that to its spans,
-    /// which need room for [`most_bytes`](crate::packing::most_bytes). Nothing past the packed size
-    /// is written. [`InFlight::packed_sizes`](crate::InFlight::packed_sizes) gives that size.
+    /// which need room for [`most_bytes`](crate::packing::most_bytes). The packed size comes from
+    /// [`InFlight::packed_sizes`](crate::InFlight::packed_sizes). With staging, the rest of that
+    /// room may be overwritten with bytes of earlier transfers.
     ///
     /// The pieces, in any order, must cover each of the section's positions once. Their
     /// destinations are ignored. The page's checksum gains that of the plain bytes.
@@ -38,7 +41,12 @@ impl Transfer<'_> {
         let mut listed = self.list_section(&section, pieces, Direction::Download)?;
         // An empty section has no tile to report its size.
         listed.packed_size = self.scratch().note(&[&0u64.to_ne_bytes()])?;
-        self.sizes.push(listed.packed_size);
+        let most = packing::most_bytes(section.plain_bytes());
+        self.sizes.push((listed.packed_size, most));
+        let likely =
+            most as f64 * f64::from_bits(self.copier.0.packed_share.load(Ordering::Relaxed));
+        listed.stageable_bytes =
+            (likely as u64).next_multiple_of(16).clamp(listed.stageable_bytes, most);
         self.add_section(listed)
     }
 

@@ -1,8 +1,8 @@
 //! Staging packed sections.
 //!
-//! A download is queued before its size is known. So the copy engine carries the bytes that even the
-//! best packing would have, and the kernel writes the rest, a few percent of real state, straight to
-//! the host. Nothing waits for a size, and nothing past the packed bytes is written.
+//! A download is queued before its size is known. So the copy engine carries as much as the sections
+//! packed just before suggest, and the kernel writes the rest, a few percent, straight to the host.
+//! Nothing waits for a size.
 
 use std::ops::Range;
 

@@ -102,6 +102,16 @@ on_every_backend! {
         Pages::new(&packer.1, 300, 16 << 10).go_down_and_up(&packer, 4096, |_| true);
     }
 
+    fn state_that_shrinks_follows_state_that_did_not(rig) {
+        let packer = packer(rig, 3 << 20);
+        let mut noise = Pages::new(&packer.1, 4, 512 << 10);
+        noise.plain = crate::random_bytes(1, noise.plain.len());
+        noise.source = memory(&packer.1, false, &noise.plain);
+        for pages in [&noise, &noise, &Pages::new(&packer.1, 4, 512 << 10)] {
+            pages.go_down_and_up(&packer, 4096, |_| true);
+        }
+    }
+
     fn a_section_larger_than_the_staging_buffer_goes_down_and_up(rig) {
         let packer = packer(rig, 8 << 20);
         // More chunks than a block of the kernel has threads.
@@ -127,6 +137,20 @@ fn the_copy_engine_carries_nearly_all_of_a_large_section() {
             "{direction:?}"
         );
     }
+}
+
+#[test]
+fn the_copy_engine_carries_all_of_a_section_that_packs_as_the_last_did() {
+    let rig = Rig::simulated(1);
+    let packer = packer(&rig, 8 << 20);
+    let pages = Pages::new(&packer.1, 1, 2 << 20);
+    pages.go_down_and_up(&packer, 32 << 10, |_| true);
+    let (report, copies) = std::sync::mpsc::channel();
+    rig.simulator().unwrap().corrupt_copies(move |copy| (report.send(copy.bytes), None).1);
+    let done =
+        pages.list(&packer, Direction::Download, 32 << 10, |_| true).unwrap().finish().unwrap();
+    assert_eq!(done.checksums().unwrap(), pages.sums());
+    assert_eq!(copies.try_iter().max(), Some(packed_size(&pages.plain)));
 }
 
 #[test]
