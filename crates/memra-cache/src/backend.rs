@@ -20,7 +20,7 @@ pub use remote::{RemoteError, RemoteStore};
 use crate::error::{Error, Result};
 use crate::format::{Header, Name, Payload};
 use crate::index::{Hint, Tier, TierStats, Usage};
-use crate::model::{Checkpoint, Owner, Packed, Prompt};
+use crate::model::{Binding, Checkpoint, Owner, Packed, Prompt};
 
 /// A tier below the host. Any thread may call any method at any time.
 pub(crate) trait Backend: Send + Sync + 'static {
@@ -180,6 +180,8 @@ pub(crate) struct Link {
     pub(crate) replaces: bool,
     /// The chance that a later request uses it, if that is known.
     pub(crate) chance: Option<f32>,
+    /// For its events.
+    pub(crate) bindings: Vec<Binding>,
 }
 
 impl Chain {

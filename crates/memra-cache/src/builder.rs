@@ -7,14 +7,14 @@ use memra_core::{Device, DeviceId};
 use memra_pinned::{Arena, Blank};
 
 use crate::backend::{Backend, Disk, DiskPlan, Remote};
-use crate::index::{ByTier, Index, IndexPlan, TierPlan};
+use crate::index::{ByTier, EventPlan, Index, IndexPlan, TierPlan};
 use crate::memory::{DeviceMemory, Grid, Memory, Slabs};
 use crate::request::Runtime;
 use crate::tiering::{Clock, Tiers};
 use crate::transfer::Devices;
 use crate::{Cache, Error, Eviction, Layout, Pool, RemoteStore, Result, Tier, WriteLimit};
 
-const MOST_STAGING: u64 = 256 << 20;
+pub(crate) const MOST_STAGING: u64 = 256 << 20;
 /// The least that is written ahead by default, and the smallest device tier that is worth a thread.
 const LEAST_WRITE_AHEAD: u64 = 2 << 30;
 const SMALL_DEVICE_TIER: u64 = 64 << 20;
@@ -41,7 +41,7 @@ pub struct Builder {
     packing: Option<bool>,
     eviction: Eviction,
     tenant_share: f64,
-    events: usize,
+    events: EventPlan,
     clock: Clock,
 }
 
@@ -64,7 +64,7 @@ impl Builder {
             packing: None,
             eviction: Eviction::default(),
             tenant_share: 1.0,
-            events: 0,
+            events: EventPlan::default(),
             clock: Box::new(move || start.elapsed()),
         }
     }
@@ -173,9 +173,10 @@ impl Builder {
         Self { tenant_share: share, ..self }
     }
 
-    /// Keeps the last `capacity` events for [`Cache::take_events`].
-    pub fn events(self, capacity: usize) -> Self {
-        Self { events: capacity, ..self }
+    /// Keeps the last `capacity` events of memory for [`Cache::take_events`], and as many of the disk.
+    pub fn events(mut self, capacity: usize) -> Self {
+        self.events.capacity = capacity;
+        self
     }
 
     /// The time that policies and hints go by, from any start. The default is the system's.
@@ -184,7 +185,26 @@ impl Builder {
     }
 
     /// Reserves all the memory. If any of it is refused, what was taken is given back.
-    pub fn build(mut self) -> Result<Cache> {
+    pub fn build(self) -> Result<Cache> {
+        if self.layout.ranks() > 1 {
+            return Err(Error::WrongEngine("a layout of several ranks needs a shared cache"));
+        }
+        self.build_for_any_ranks()
+    }
+
+    /// Builds the cache of a shared cache's owner, whose host tier is `memory`.
+    #[cfg(feature = "service")]
+    pub(crate) fn build_shared(self, memory: Blank) -> Result<Cache> {
+        let has_device_tier =
+            self.device_budget > 0 || !self.device_budgets.is_empty() || self.pool.is_some();
+        if has_device_tier || self.host_budget > 0 {
+            let reason = "an owner has no device tier, and its host memory is given when it starts";
+            return Err(Error::Configuration(reason.into()));
+        }
+        self.host_memory(memory).build_for_any_ranks()
+    }
+
+    fn build_for_any_ranks(mut self) -> Result<Cache> {
         check_share(self.tenant_share)?;
         let layout = self.layout.clone();
         let devices = Devices::open(layout.devices(), |device| {
@@ -209,7 +229,7 @@ impl Builder {
         let write_ahead = self.write_ahead_frames(&grid, frames);
         let index = self
             .index(&grid, frames)
-            .with_events(self.events)
+            .with_events(&self.events)
             .with_write_ahead(write_ahead)
             .with_packing(grid.packing.clone());
 
@@ -249,6 +269,7 @@ impl Builder {
                 opaque,
                 eviction: self.eviction,
                 tenant_share: self.tenant_share,
+                events: self.events.clone(),
             };
             let opened = disk.insert(Arc::new(Disk::open(folder, *budget, plan)?));
             opened.set_write_limit(self.write_limit);

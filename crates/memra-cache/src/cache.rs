@@ -186,7 +186,23 @@ impl Cache {
 
     /// Takes the events since the last call. There are none unless [`Builder::events`] asked.
     pub fn take_events(&self) -> CacheEvents {
+        let [events, _] = self.events(false);
+        events
+    }
+
+    /// Like [`take_events`](Self::take_events), and gives an event for each copy that is cached now
+    /// instead. Use it to start again after a gap. Lookups wait while it lists the entries.
+    pub fn snapshot_events(&self) -> CacheEvents {
+        let [_, snapshot] = self.events(true);
+        snapshot
+    }
+
+    /// The events since they were last taken, and if asked, the snapshot that follows them.
+    pub(crate) fn events(&self, with_snapshot: bool) -> [CacheEvents; 2] {
         self.runtime.reap();
-        self.tiers().lock().take_events()
+        let mut taken = self.tiers().lock().take_events(with_snapshot);
+        let on_disk = self.disk.iter().flat_map(|disk| disk.take_events(with_snapshot));
+        taken.iter_mut().zip(on_disk).for_each(|(taken, more)| taken.append(more));
+        taken
     }
 }

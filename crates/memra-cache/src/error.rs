@@ -69,6 +69,14 @@ pub enum Error {
         /// How many blocks the table has.
         blocks: usize,
     },
+    /// A prompt has more whole pages than digests.
+    #[error("a prompt of {pages} pages needs more than {digests} digests")]
+    TooFewDigests {
+        /// How many whole pages it has.
+        pages: usize,
+        /// How many digests were given.
+        digests: usize,
+    },
     /// A block table was to be forked or truncated beyond its end.
     #[error("the block table has {len} tokens, not {tokens}")]
     PastTheEnd {
@@ -123,6 +131,17 @@ pub enum Error {
     /// A store or a stream was written by a later version.
     #[error("this is in format {0}, and this version of Memra reads formats 1 and 2")]
     NewerFormat(u32),
+    /// The owner of a shared cache has gone, or does not answer. Its clients reconnect by themselves.
+    #[error("the shared cache's owner is not answering")]
+    Disconnected,
+    /// The owner of a shared cache refused a call, or gave up on a job.
+    #[error("the shared cache: {reason}")]
+    Owner {
+        /// What can be done about it.
+        kind: ErrorKind,
+        /// The owner's message.
+        reason: String,
+    },
     /// The system refused a read, a write or a thread.
     #[error("cannot {action}: {cause}")]
     Io {
@@ -204,8 +223,10 @@ impl Error {
             | Self::Unwritten { .. }
             | Self::DiskFull(_)
             | Self::FolderInUse(_)
+            | Self::Disconnected
             | Self::Remote(_) => ErrorKind::TryLater,
             Self::Corrupt | Self::Unverified => ErrorKind::Corrupt,
+            Self::Owner { kind, .. } => *kind,
             Self::Pinned(error) => error.kind(),
             Self::Tensor(error) => error.kind(),
             Self::Wait(error) => error.kind(),

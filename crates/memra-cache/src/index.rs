@@ -46,6 +46,7 @@ pub(crate) use candidates::Hint;
 pub(crate) use counters::Counters;
 pub use counters::{Refusals, Skipped, TierStats};
 pub(crate) use entry::{Ancestry, Entry};
+pub(crate) use events::EventPlan;
 use events::Journal;
 pub use events::{CacheEvent, CacheEvents, Change, Parent};
 pub(crate) use find::Found;
@@ -165,16 +166,6 @@ impl Index {
         let mut index = Self::new(plan, [none, tier]);
         index.tiers[Tier::Host].space = space;
         index
-    }
-
-    /// Keeps the last `capacity` events for [`take_events`](Self::take_events).
-    pub(crate) fn with_events(mut self, capacity: usize) -> Self {
-        self.journal.capacity = capacity;
-        self
-    }
-
-    pub(crate) fn take_events(&mut self) -> CacheEvents {
-        self.journal.take()
     }
 
     /// Sets the time that policies and hints go by. It never runs backwards.

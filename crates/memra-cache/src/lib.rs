@@ -12,6 +12,8 @@ mod memory;
 mod model;
 mod planner;
 mod request;
+#[cfg(feature = "service")]
+pub mod service;
 mod stats;
 #[cfg(feature = "testing")]
 mod testing;
@@ -30,7 +32,7 @@ pub use index::{
     Tier, TierStats,
 };
 pub use memory::{Arrangement, Place, Pool, State};
-pub use model::{Attention, Checkpoint, Layout, Metadata, Model, Plane, Scope, Value};
+pub use model::{Attention, Binding, Checkpoint, Layout, Metadata, Model, Plane, Scope, Value};
 #[cfg(feature = "model-config")]
 pub use model::{ConfigError, Heads, ModelConfig, ModelLayer, Recurrent};
 pub use planner::{CheckpointPlanner, CheckpointSizes, PlannedRequest, Planner};

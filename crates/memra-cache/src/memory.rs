@@ -13,7 +13,7 @@ pub(crate) use grid::Grid;
 pub(crate) use located::Located;
 pub use pool::Pool;
 pub(crate) use slabs::Slabs;
-pub(crate) use state::{Access, EngineSide, Footprint, Geometry, PageSlot, Run};
+pub(crate) use state::{Access, Bound, EngineSide, Footprint, Geometry, PageSlot, Run};
 pub use state::{Arrangement, Place, State};
 
 use crate::error::{Error, Result};
@@ -68,9 +68,12 @@ impl Memory {
                     "a cache built on a pool works through block tables",
                 ));
             }
+            (Some(_), _) if place.start > 0 => {
+                return Err(Error::WrongEngine("a block table starts with the first token"));
+            }
             (pool, blocks) => pool.zip(blocks),
         };
-        let engine = EngineSide { layout: &self.layout, place, pool };
+        let engine = EngineSide { layout: &self.layout, place, pool, shard: None };
         engine.check_layout()?;
         Ok(engine)
     }

@@ -15,8 +15,10 @@ pub use checkpoint::{Checkpoint, Metadata, Value};
 pub use config::{ConfigError, Heads, ModelConfig, ModelLayer, Recurrent};
 pub(crate) use hit::{Choice, HitRules};
 pub(crate) use key::{Key, OwnedKey, Prompt, Role};
+#[cfg(any(feature = "kv-events", feature = "service"))]
+pub(crate) use layout::DIGEST_WORDS;
 pub use layout::{Attention, Layout, Plane};
 pub(crate) use layout::{Kind, Segment, Shape};
 pub(crate) use packed::{Packed, Packing};
+pub use scope::{Binding, Model, Scope};
 pub(crate) use scope::{CacheId, Generation, Owner, scope_name};
-pub use scope::{Model, Scope};

@@ -2,6 +2,8 @@
 
 mod audit;
 mod cursor;
+#[cfg(feature = "service")]
+mod delegate;
 mod guard;
 mod lease;
 mod prefetch;
@@ -15,6 +17,8 @@ mod table;
 mod verdict;
 
 pub use audit::AuditDigest;
+#[cfg(feature = "service")]
+pub(crate) use delegate::{DelegatedRestore, DelegatedStore};
 pub use lease::Lease;
 pub use prefetch::Prefetch;
 pub use probe::Probe;

@@ -9,6 +9,7 @@ use crate::{Latencies, Refusals, Tier, TierStats};
 
 /// A snapshot of a cache's counters and contents.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[cfg_attr(feature = "service", derive(serde::Serialize, serde::Deserialize))]
 #[non_exhaustive]
 pub struct Stats {
     /// Calls to [`lookup`](crate::Cache::lookup).

@@ -46,6 +46,15 @@ impl DType {
         }
     }
 
+    /// The type that has this [name](Self::name).
+    pub fn from_name(name: &str) -> Option<Self> {
+        use DType::*;
+        let all = [
+            Bool, U8, I8, U32, I32, I64, F8E4M3, F8E5M2, F16, BF16, F32, F64, Complex32, Complex64,
+        ];
+        all.into_iter().find(|dtype| dtype.name() == name)
+    }
+
     /// The type's name in lower case, such as `bf16`. Names never change.
     pub const fn name(self) -> &'static str {
         match self {

@@ -1,9 +1,11 @@
-//! Anonymous memory from the operating system.
+//! Memory from the operating system: anonymous, or a file's that other processes map too.
 
+use std::ops::Range;
+use std::os::fd::BorrowedFd;
 use std::ptr::{self, NonNull};
 use std::thread;
 
-use rustix::mm::{MapFlags, ProtFlags, mmap_anonymous, munmap};
+use rustix::mm::{MapFlags, ProtFlags, mmap, mmap_anonymous, munmap};
 
 use crate::{Error, Result, numa};
 
@@ -22,6 +24,7 @@ pub(crate) struct Mapping {
     bytes: usize,
     /// The only process that has the memory, if its children do not inherit it.
     only_in: Option<u32>,
+    is_shared: bool,
 }
 
 // SAFETY: the mapping is plain memory with one owner.
@@ -45,13 +48,30 @@ impl Mapping {
             mapped.ok().and_then(|at| NonNull::new(at.cast::<u8>())).ok_or_else(refused)?;
         // SAFETY: the offset is within the slack.
         let start = unsafe { mapped.add(mapped.align_offset(alignment)) };
+        let mapping = Self { mapped, mapped_bytes, start, bytes, only_in: None, is_shared: false };
+        mapping.ask_for_huge_pages();
+        Ok(mapping)
+    }
+
+    /// Puts the start of `file` in place of the memory.
+    pub(crate) fn share(&mut self, file: BorrowedFd<'_>) -> Result<()> {
+        let (access, flags) =
+            (ProtFlags::READ | ProtFlags::WRITE, MapFlags::SHARED | MapFlags::FIXED);
+        // SAFETY: the range is ours, and borrowed exclusively.
+        unsafe { mmap(self.start.as_ptr().cast(), self.bytes, access, flags, file, 0) }
+            .map_err(|_| Error::OutOfMemory { what: "host", bytes: self.bytes })?;
+        self.is_shared = true;
+        self.ask_for_huge_pages();
+        Ok(())
+    }
+
+    fn ask_for_huge_pages(&self) {
         #[cfg(target_os = "linux")]
-        if bytes >= HUGE_PAGE {
+        if self.bytes >= HUGE_PAGE {
             let advice = rustix::mm::Advice::LinuxHugepage;
             // SAFETY: the advice changes no contents. Without huge pages, small ones serve.
-            let _ = unsafe { rustix::mm::madvise(start.as_ptr().cast(), bytes, advice) };
+            let _ = unsafe { rustix::mm::madvise(self.start.as_ptr().cast(), self.bytes, advice) };
         }
-        Ok(Self { mapped, mapped_bytes, start, bytes, only_in: None })
     }
 
     /// Leaves the memory out of forked children. Linux cannot share pinned pages with a child, so
@@ -78,19 +98,21 @@ impl Mapping {
     /// would do it on one, wherever that is.
     pub(crate) fn populate(&mut self, cpus: &[usize]) {
         let page = rustix::param::page_size();
-        let touch = |part: &mut [u8]| {
+        let (start, is_shared) = (self.start.as_ptr().expose_provenance(), self.is_shared);
+        let touch = |part: Range<usize>| {
             numa::run_on(cpus);
-            for byte in part.iter_mut().step_by(page) {
-                // SAFETY: a reference is valid to write. Volatile, because the byte is already 0.
-                unsafe { ptr::write_volatile(byte, 0) };
+            for offset in part.step_by(page) {
+                let byte = ptr::with_exposed_provenance_mut::<u8>(start + offset);
+                // SAFETY: the byte is in the mapping. Our own memory is still zero, and only a write
+                // gives it a page. A file's may be in use, and a read is enough.
+                unsafe { if is_shared { _ = byte.read_volatile() } else { byte.write_volatile(0) } }
             }
         };
-        // SAFETY: the mapping is initialised, and borrowed exclusively.
-        let all = unsafe { std::slice::from_raw_parts_mut(self.start.as_ptr(), self.bytes) };
         let share =
             (self.bytes / MOST_THREADS).max(LEAST_BYTES_A_THREAD).next_multiple_of(HUGE_PAGE);
         thread::scope(|scope| {
-            for part in all.chunks_mut(share).filter(|part| part.len() >= HUGE_PAGE) {
+            let parts = (0..self.bytes).step_by(share).map(|at| at..self.bytes.min(at + share));
+            for part in parts.filter(|part| part.len() >= HUGE_PAGE) {
                 // A part whose thread cannot start is faulted in when it is pinned.
                 let _ = thread::Builder::new().spawn_scoped(scope, move || touch(part));
             }

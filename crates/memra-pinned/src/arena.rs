@@ -1,6 +1,7 @@
 use std::cmp::Reverse;
 use std::num::NonZeroUsize;
 use std::ops::Range;
+use std::os::fd::BorrowedFd;
 use std::ptr::NonNull;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -49,12 +50,34 @@ impl Arena {
     ///
     /// For a host device nothing is locked, and pages are committed as they are first written.
     pub fn reserve(device: &Device, budget: usize) -> Result<Self, Error> {
-        const GRANULE: NonZeroUsize = NonZeroUsize::new(Arena::ALIGNMENT).unwrap();
         let start = Instant::now();
         Headroom::check(budget)?;
-        let memory = HostMemory::new(device, budget)?;
-        let extents = Mutex::new(Extents::new(budget, GRANULE));
-        Ok(Self(Arc::new(Inner { memory, extents, reserve_time: start.elapsed() })))
+        Ok(Self::of(HostMemory::new(device, budget)?, start))
+    }
+
+    /// Pins the first `budget` bytes of a memory file, such as a memfd, that other processes map too.
+    ///
+    /// The first process to pin the file commits its pages, and should [check](Headroom::check) that
+    /// there is room for them.
+    ///
+    /// # Safety
+    ///
+    /// The file must stay at least that long. No other process may write bytes that this one reads
+    /// through a reference, or touch those that it writes through one.
+    pub unsafe fn share(
+        device: &Device,
+        file: BorrowedFd<'_>,
+        budget: usize,
+    ) -> Result<Self, Error> {
+        let start = Instant::now();
+        // SAFETY: the caller vouches for the file.
+        Ok(Self::of(unsafe { HostMemory::shared(device, file, budget) }?, start))
+    }
+
+    fn of(memory: HostMemory, start: Instant) -> Self {
+        const GRANULE: NonZeroUsize = NonZeroUsize::new(Arena::ALIGNMENT).unwrap();
+        let extents = Mutex::new(Extents::new(memory.len(), GRANULE));
+        Self(Arc::new(Inner { memory, extents, reserve_time: start.elapsed() }))
     }
 
     /// Leases `bytes` bytes, which may be zero. They return to the arena on drop.

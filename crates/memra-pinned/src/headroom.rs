@@ -42,7 +42,8 @@ impl Headroom {
         self.available.saturating_sub(self.margin)
     }
 
-    pub(crate) fn check(wanted: usize) -> Result<(), Error> {
+    /// Refuses `wanted` bytes if the system has less to spare now.
+    pub fn check(wanted: usize) -> Result<(), Error> {
         match Self::measure() {
             Some(headroom) if wanted as u64 > headroom.usable() => {
                 Err(Error::NoHeadroom { wanted, headroom })

@@ -34,7 +34,7 @@ use read::Loads;
 use super::{Backend, Chain, Match, Query, Source, Stop, Written};
 use crate::error::{Error, Result};
 use crate::format::Name;
-use crate::index::{ByTier, Eviction, Hint, Tier, TierStats, Usage};
+use crate::index::{ByTier, CacheEvents, EventPlan, Eviction, Hint, Tier, TierStats, Usage};
 use crate::lock::PriorityMutex;
 use crate::model::{Layout, Prompt};
 
@@ -61,6 +61,7 @@ pub(crate) struct DiskPlan {
     pub(crate) opaque: bool,
     pub(crate) eviction: Eviction,
     pub(crate) tenant_share: f64,
+    pub(crate) events: EventPlan,
 }
 
 impl Disk {
@@ -97,6 +98,14 @@ impl Disk {
 
     pub(crate) fn set_write_limit(&self, limit: Option<WriteLimit>) {
         self.limiter.lock().set(limit);
+    }
+
+    /// As for the index of memory.
+    pub(crate) fn take_events(&self, with_snapshot: bool) -> [CacheEvents; 2] {
+        let mut taken = self.catalog.lock().index.take_events(with_snapshot);
+        let events = taken.iter_mut().flat_map(|taken| &mut taken.events);
+        events.for_each(|event| event.tier = Tier::Disk);
+        taken
     }
 
     /// Locks the folder, and fills the empty catalog from its files.

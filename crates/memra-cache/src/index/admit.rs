@@ -117,6 +117,7 @@ impl Index {
                 }
             };
             self.tree[state.last].computed = true;
+            self.note_bindings(state.last, prompt);
             state.fresh.push(self.entry(state.last));
         }
         !state.refused
@@ -249,7 +250,7 @@ impl Index {
     pub(crate) fn publish(&mut self, node: NodeRef, checksum: Checksum) -> bool {
         let Some(id) = self.tree.resolve(node) else { return false };
         (self.tree[id].status, self.tree[id].checksum) = (Status::Ready, checksum);
-        self.journal.stored(&self.tree, id, self.tree[id].nearest_tier());
+        self.announce(id);
         true
     }
 

@@ -21,6 +21,7 @@ pub(crate) struct Counters {
 
 /// One tier's part of [`Stats`](crate::Stats). An entry is a page or a checkpoint.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[cfg_attr(feature = "service", derive(serde::Serialize, serde::Deserialize))]
 #[non_exhaustive]
 pub struct TierStats {
     /// Restores that took tokens from this tier.
@@ -51,6 +52,7 @@ pub struct TierStats {
 /// Entries that a lower tier did not get when they were stored, by cause. A later store of the same
 /// prompt, or a flush, writes those that are still in memory.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[cfg_attr(feature = "service", derive(serde::Serialize, serde::Deserialize))]
 #[non_exhaustive]
 pub struct Skipped {
     /// Stores outran the tier: the entry left memory before its turn, or the queue was full.
@@ -65,6 +67,7 @@ pub struct Skipped {
 
 /// Refusals by cause.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[cfg_attr(feature = "service", derive(serde::Serialize, serde::Deserialize))]
 #[non_exhaustive]
 pub struct Refusals {
     /// No tier could make the room.

@@ -7,7 +7,7 @@ use memra_pinned::Checksum;
 
 use super::node::Status;
 use super::{Batches, Frames, Index, NodeId, NodeRef, Tier};
-use crate::model::{Checkpoint, OwnedKey, Owner, Packed, Role};
+use crate::model::{Binding, Checkpoint, OwnedKey, Owner, Packed, Role};
 
 /// One copy of an entry. It stays true for as long as the entry is pinned or the copy is held.
 #[derive(Clone, Debug)]
@@ -30,8 +30,28 @@ pub(crate) struct Entry {
 }
 
 impl Entry {
+    /// A host copy that another process's index has described.
+    #[cfg(feature = "service")]
+    pub(crate) fn foreign(
+        runs: impl Iterator<Item = Range<u32>>,
+        packed: Packed,
+        page: usize,
+        checkpoint: Option<Arc<Checkpoint>>,
+    ) -> Self {
+        let mut frames = Frames::None;
+        runs.for_each(|run| frames.join(run));
+        let (node, tier) = (NodeRef { id: NodeId::at(0), serial: 0 }, Tier::Host);
+        let after = Batches::default();
+        Self { node, tier, source: tier, frames, packed, after, checksum: None, page, checkpoint }
+    }
+
     pub(crate) fn is_device_page(&self) -> bool {
         self.tier == Tier::Device && self.checkpoint.is_none()
+    }
+
+    /// How many of a prompt's `entries` are pages that come before page number `page`.
+    pub(crate) fn pages_before(entries: &[Self], page: usize) -> usize {
+        entries.partition_point(|entry| entry.checkpoint.is_none() && entry.page < page)
     }
 }
 
@@ -39,6 +59,7 @@ impl Entry {
 #[derive(Debug)]
 pub(crate) struct Description {
     pub(crate) key: OwnedKey,
+    pub(crate) bindings: Vec<Binding>,
     pub(crate) pages_before: u32,
     pub(crate) checkpoint: Option<Arc<Checkpoint>>,
     /// `None` until its bytes have arrived.
@@ -142,6 +163,7 @@ impl Index {
         let node = &self.tree[id];
         Description {
             key: OwnedKey::new(self.tree.key(id)),
+            bindings: node.bindings().to_vec(),
             pages_before: node.depth - u32::from(node.role == Role::Page),
             checkpoint: node.checkpoint().cloned(),
             checksum: self.checksum(id),

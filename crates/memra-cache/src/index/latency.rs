@@ -6,6 +6,7 @@ const BOUNDS: usize = 25;
 
 /// A histogram of each kind of work's duration.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[cfg_attr(feature = "service", derive(serde::Serialize, serde::Deserialize))]
 #[non_exhaustive]
 pub struct Latencies {
     /// Calls to [`lookup`](crate::Cache::lookup).
@@ -20,6 +21,7 @@ pub struct Latencies {
 
 /// Durations, in buckets whose bounds double from a microsecond to 17 seconds.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[cfg_attr(feature = "service", derive(serde::Serialize, serde::Deserialize))]
 pub struct Histogram {
     counts: [u64; BOUNDS + 1],
     sum: Duration,

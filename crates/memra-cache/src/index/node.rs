@@ -3,7 +3,7 @@ use std::sync::Arc;
 use memra_pinned::Checksum;
 
 use super::{ByTier, Frames, NodeId, TenantId, Tier};
-use crate::model::{Checkpoint, Owner, Role};
+use crate::model::{Binding, Checkpoint, Owner, Role};
 
 /// A page, a checkpoint, a parked request, or the root of a scope's tree.
 #[derive(Debug, Default)]
@@ -17,6 +17,8 @@ pub(super) struct Node {
     /// Whether the tree's hash table lists it.
     pub(super) hashed: bool,
     pub(super) hinted: bool,
+    /// Whether events report its copies.
+    pub(super) is_announced: bool,
     /// The lower tier that it was loaded from, until a restore has verified it.
     pub(super) came_from: Option<Tier>,
     /// Whether it was computed in this process, and not loaded or imported.
@@ -80,6 +82,8 @@ pub(super) enum Standing {
 #[derive(Debug, Default)]
 pub(super) struct Extra {
     pub(super) binding: Option<[u8; 32]>,
+    /// What that is a digest of, if events need it and it is known.
+    pub(super) bindings: Box<[Binding]>,
     /// A checkpoint's key: the tokens after its last page, and how many of them it has consumed.
     pub(super) tail: Box<[u32]>,
     pub(super) tail_len: u32,
@@ -150,6 +154,10 @@ impl Node {
 
     pub(super) fn checkpoint(&self) -> Option<&Arc<Checkpoint>> {
         self.extra.as_ref()?.checkpoint.as_ref()
+    }
+
+    pub(super) fn bindings(&self) -> &[Binding] {
+        self.extra.as_ref().map_or(&[], |extra| &extra.bindings)
     }
 
     pub(super) fn owner(&self) -> Option<&Arc<Owner>> {

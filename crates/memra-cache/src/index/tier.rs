@@ -3,6 +3,7 @@ use std::ops::{Index, IndexMut};
 
 /// A place where the cache keeps state, nearest first.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+#[cfg_attr(feature = "service", derive(serde::Serialize, serde::Deserialize))]
 #[non_exhaustive]
 pub enum Tier {
     /// The devices' own memory.
@@ -31,6 +32,14 @@ impl fmt::Display for Tier {
 
 /// A value for each of the first `N` tiers: by default, the device and the host.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[cfg_attr(
+    feature = "service",
+    derive(serde::Serialize, serde::Deserialize),
+    serde(bound(
+        serialize = "[T; N]: serde::Serialize",
+        deserialize = "[T; N]: serde::Deserialize<'de>"
+    ))
+)]
 pub(crate) struct ByTier<T, const N: usize = 2>(pub(crate) [T; N]);
 
 impl<T: Default, const N: usize> Default for ByTier<T, N> {

@@ -24,7 +24,7 @@ pub(super) struct Tree {
     by_fingerprint: HashTable<NodeId>,
     /// How many checkpoints each node has with each length of tail.
     tails: BTreeMap<(NodeId, u32), u32>,
-    hasher: RandomState,
+    pub(super) hasher: RandomState,
 }
 
 impl Tree {

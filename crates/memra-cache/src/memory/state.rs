@@ -111,7 +111,16 @@ impl<'a> State<'a> {
     /// One request's part of this state, where planes arranged in [blocks](Arrangement::Blocks)
     /// use these, in order.
     pub fn blocks<'s>(&'s self, table: &'s [u32]) -> Place<'s> {
-        Place { state: Some(self), table }
+        Place { state: Some(self), tables: Tables::One(table), start: 0 }
+    }
+
+    /// Like [`blocks`](Self::blocks), with a table for each [group](Plane::group) of planes, as a
+    /// hybrid model has. Groups may differ in the size of their blocks.
+    ///
+    /// Each table starts with the first token's block. Where a window has moved on, it may hold any
+    /// number.
+    pub fn block_groups<'s>(&'s self, tables: &'s [&'s [u32]]) -> Place<'s> {
+        Place { state: Some(self), tables: Tables::ByGroup(tables), start: 0 }
     }
 
     fn set(
@@ -161,12 +170,37 @@ impl Bound {
 #[derive(Clone, Copy, Debug)]
 pub struct Place<'a> {
     pub(crate) state: Option<&'a State<'a>>,
-    pub(crate) table: &'a [u32],
+    tables: Tables<'a>,
+    /// How many tokens' rows the engine has already.
+    pub(crate) start: usize,
 }
 
-impl Place<'_> {
+#[derive(Clone, Copy, Debug)]
+enum Tables<'a> {
+    One(&'a [u32]),
+    ByGroup(&'a [&'a [u32]]),
+}
+
+impl<'a> Place<'a> {
     /// No memory, for a paged engine whose planes are all in its pool.
-    pub const NONE: Self = Self { state: None, table: &[] };
+    pub const NONE: Self = Self { state: None, tables: Tables::One(&[]), start: 0 };
+
+    /// Says that the engine has the rows of the first `tokens` tokens already, perhaps in blocks that
+    /// other requests are reading. A restore then writes none of them, and reads no page that lies
+    /// among them. [`Restored::tokens`](crate::Restored::tokens) still counts from the first token.
+    ///
+    /// It makes no difference to a store. A cache that is built on a pool refuses it.
+    pub fn after(self, tokens: usize) -> Self {
+        Self { start: tokens, ..self }
+    }
+
+    #[inline]
+    fn table(&self, group: usize) -> &'a [u32] {
+        match self.tables {
+            Tables::One(table) => table,
+            Tables::ByGroup(tables) => tables.get(group).copied().unwrap_or_default(),
+        }
+    }
 }
 
 impl<'a, 'b: 'a> From<&'a State<'b>> for Place<'a> {

@@ -56,6 +56,25 @@ impl HitRules {
         }
     }
 
+    /// The positions beyond a prompt's `hit` that are worth a checkpoint: where it stops being
+    /// `matched`, and the last that a turn without its `dropped_suffix` can hit.
+    pub(crate) fn plan_checkpoints(
+        &self,
+        scope: &Scope,
+        prompt_tokens: usize,
+        hit: usize,
+        matched: usize,
+        dropped_suffix: usize,
+    ) -> Vec<usize> {
+        let shared = matched.min(prompt_tokens.saturating_sub(self.lookahead.max(1)));
+        let end = prompt_tokens.saturating_sub(dropped_suffix).saturating_sub(self.lookahead);
+        let mut positions = [shared, end].map(|limit| self.boundary(scope, limit, 1)).to_vec();
+        positions.retain(|&position| self.needs_checkpoint && position > hit);
+        positions.sort_unstable();
+        positions.dedup();
+        positions
+    }
+
     /// The longest hit within `limit` for a prompt of `prompt_tokens`, given how many of its pages
     /// are cached and the checkpoints among them, earliest first.
     pub(crate) fn choose<'c>(

@@ -1,5 +1,7 @@
 //! Cuts a prompt into the keys of its pages and checkpoints.
 
+use std::ops::Range;
+
 use super::{HitRules, Scope};
 
 /// What a key names.
@@ -62,6 +64,11 @@ impl<'a> Prompt<'a> {
     /// How many whole pages it has.
     pub(crate) fn pages(&self) -> usize {
         self.position() / self.rules.page_tokens
+    }
+
+    /// The tokens between its last whole page and its position.
+    pub(crate) fn tail(&self) -> Range<usize> {
+        self.pages() * self.rules.page_tokens..self.position()
     }
 
     #[inline]

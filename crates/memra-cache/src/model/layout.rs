@@ -1,12 +1,17 @@
 //! What a model's state is made of.
 
+mod digests;
 mod plane;
+mod ranks;
 mod ready;
 mod shape;
 
 use std::collections::{BTreeSet, HashMap};
+use std::ops::Range;
 use std::sync::Arc;
 
+#[cfg(any(feature = "kv-events", feature = "service"))]
+pub(crate) use digests::DIGEST_WORDS;
 use memra_core::Device;
 pub(crate) use plane::Kind;
 pub use plane::Plane;
@@ -45,8 +50,10 @@ struct Inner {
     needs_checkpoint: bool,
     planes: Vec<Plane>,
     numbers: HashMap<String, usize>,
-    /// In the order that planes first name them. A plane's shard is its device's place here.
+    has_digest_keys: bool,
+    /// The device and the ranks of each shard, in the order that planes first name them.
     devices: Vec<Device>,
+    ranks: Vec<Range<usize>>,
     page: Shape,
 }
 
@@ -55,6 +62,8 @@ impl Layout {
     pub const MAX_PAGE_TOKENS: usize = 1 << 20;
     /// The most planes in a layout.
     pub const MAX_PLANES: usize = 1 << 14;
+    /// The most ranks that planes can be on.
+    pub const MAX_RANKS: usize = 1 << 10;
 
     /// A layout with pages of `page_tokens` tokens.
     pub fn new(page_tokens: usize, planes: impl IntoIterator<Item = Plane>) -> Result<Self> {
@@ -66,18 +75,19 @@ impl Layout {
                 "a layout needs a plane, and pages of a token or more".into(),
             ));
         }
-        let (mut devices, mut numbers) = (Vec::new(), HashMap::new());
+        let (mut shards, mut numbers) = (Vec::new(), HashMap::new());
         for (number, plane) in planes.iter_mut().enumerate() {
             plane.check(page_tokens)?;
             if numbers.insert(plane.name.clone(), number).is_some() {
                 return Err(Error::Configuration(format!("two planes are named `{}`", plane.name)));
             }
-            plane.shard =
-                devices.iter().position(|known| *known == plane.device).unwrap_or(devices.len());
-            if plane.shard == devices.len() {
-                devices.push(plane.device.clone());
+            let shard = (plane.device.clone(), plane.ranks());
+            plane.shard = shards.iter().position(|known| *known == shard).unwrap_or(shards.len());
+            if plane.shard == shards.len() {
+                shards.push(shard);
             }
         }
+        let (devices, ranks): (Vec<_>, _) = shards.into_iter().unzip();
         if devices.iter().any(|device| device.is_cuda() != devices[0].is_cuda()) {
             return Err(Error::Configuration(
                 "a layout's devices must be all CUDA or all host".into(),
@@ -91,14 +101,20 @@ impl Layout {
             page: Shape::page(&planes, devices.len(), page_tokens),
             planes,
             numbers,
+            has_digest_keys: false,
             devices,
+            ranks,
         })))
     }
 
     /// The same layout with more planes after its own.
     pub fn with_planes(&self, more: impl IntoIterator<Item = Plane>) -> Result<Self> {
-        Self::new(self.page_tokens(), self.planes().iter().cloned().chain(more))?
-            .with_alignment(self.alignment())
+        self.with_other_planes(self.planes().iter().cloned().chain(more))
+    }
+
+    fn with_other_planes(&self, planes: impl IntoIterator<Item = Plane>) -> Result<Self> {
+        let layout = Self::new(self.page_tokens(), planes)?.with_alignment(self.alignment())?;
+        if self.has_digest_keys() { layout.with_digest_keys() } else { Ok(layout) }
     }
 
     /// Allows hits and checkpoints only at multiples of `tokens`, for a model whose chunked scan is
@@ -108,7 +124,7 @@ impl Layout {
             return Err(Error::Configuration("an alignment must be a token or more".into()));
         }
         Arc::make_mut(&mut self.0).alignment = tokens;
-        Ok(self)
+        if self.has_digest_keys() { self.with_digest_keys() } else { Ok(self) }
     }
 
     /// How many tokens a page covers.
@@ -194,6 +210,13 @@ impl Layout {
                 &mut hash,
                 &[plane.window.unwrap_or(0), plane.lookahead, plane.optional.into()],
             );
+        }
+        if self.ranks() > 1 {
+            hash.update("ranks");
+            self.0.ranks.iter().for_each(|ranks| numbers(&mut hash, &[ranks.start, ranks.end]));
+        }
+        if self.has_digest_keys() {
+            hash.update("digest keys");
         }
         hash.finalize().into()
     }

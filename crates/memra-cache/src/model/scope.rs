@@ -8,8 +8,12 @@ use sha2::{Digest, Sha256};
 
 use crate::error::{Error, Result};
 
+/// The longest digest of an adapter or of media that is kept, to name it in events.
+const LONGEST_DIGEST: usize = 256;
+
 /// The identity of the weights that computed some state.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
+#[cfg_attr(feature = "service", derive(serde::Serialize, serde::Deserialize))]
 #[must_use]
 pub struct Model {
     pub(crate) name: String,
@@ -79,9 +83,22 @@ impl Model {
 pub struct Scope {
     pub(crate) owner: Arc<Owner>,
     /// Sorted, so that the order in which they were added does not matter.
-    bindings: Vec<(usize, [u8; 32])>,
-    /// The tokens of each image that a hit may not end inside.
-    media: Vec<Range<usize>>,
+    pub(crate) bindings: Vec<Binding>,
+}
+
+/// An adapter or a piece of media that a [`Scope`] ties to some of a prompt's tokens.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[cfg_attr(feature = "service", derive(serde::Serialize, serde::Deserialize))]
+#[non_exhaustive]
+pub struct Binding {
+    /// Whether it is an adapter, and not media.
+    pub is_adapter: bool,
+    /// Its positions in the prompt. An adapter's have no end, and media's are empty unless it was
+    /// given a [span](Scope::media_span).
+    pub tokens: Range<usize>,
+    /// The digest that it was given, or a SHA-256 hash if that was over 256 bytes.
+    pub digest: Vec<u8>,
+    hash: [u8; 32],
 }
 
 /// A scope without its bindings: what one tree of the index belongs to.
@@ -114,11 +131,7 @@ impl Scope {
     pub(crate) fn first(model: Model, layout: [u8; 32], cache: CacheId) -> Self {
         let generation =
             Arc::new(Generation { model, layout, ended: AtomicBool::new(false), cache });
-        Self {
-            owner: Owner::new(generation, String::new(), String::new()),
-            bindings: Vec::new(),
-            media: Vec::new(),
-        }
+        Self { owner: Owner::new(generation, String::new(), String::new()), bindings: Vec::new() }
     }
 
     pub(crate) fn owner_in(
@@ -142,45 +155,59 @@ impl Scope {
     /// Says that an adapter applies from token `position` on. `digest` must change whenever the
     /// adapter's weights do: a name is not enough.
     pub fn adapter(self, position: usize, digest: impl AsRef<[u8]>) -> Self {
-        self.bind(b'a', position, digest.as_ref())
+        self.bind(true, position..usize::MAX, digest.as_ref())
     }
 
     /// Says that the placeholder tokens from `position` on stand for the media with this digest.
     pub fn media(self, position: usize, digest: impl AsRef<[u8]>) -> Self {
-        self.bind(b'm', position, digest.as_ref())
+        self.bind(false, position..position, digest.as_ref())
     }
 
     /// Like [`media`](Self::media), for placeholders that attend to each other, as an image's do
     /// in many models. They must be computed together, so a hit ends before them or after them.
-    pub fn media_span(mut self, tokens: Range<usize>, digest: impl AsRef<[u8]>) -> Self {
-        self.media.push(tokens.clone());
-        self.media(tokens.start, digest)
+    pub fn media_span(self, tokens: Range<usize>, digest: impl AsRef<[u8]>) -> Self {
+        self.bind(false, tokens, digest.as_ref())
     }
 
     /// `position`, or the start of the media span that it is inside.
     pub(crate) fn before_media(&self, position: usize) -> usize {
-        let inside = self.media.iter().filter(|span| span.start < position && position < span.end);
+        let spans =
+            self.bindings.iter().filter(|binding| !binding.is_adapter).map(|media| &media.tokens);
+        let inside = spans.filter(|span| span.start < position && position < span.end);
         inside.map(|span| span.start).min().unwrap_or(position)
     }
 
     fn owned_by(&self, tenant: String, namespace: String) -> Self {
         let owner = Owner::new(self.owner.generation.clone(), tenant, namespace);
-        Self { owner, bindings: self.bindings.clone(), media: self.media.clone() }
+        Self { owner, bindings: self.bindings.clone() }
     }
 
-    fn bind(mut self, kind: u8, position: usize, digest: &[u8]) -> Self {
-        let hash = Sha256::new_with_prefix([kind]).chain_update((position as u64).to_le_bytes());
-        let binding = (position, hash.chain_update(digest).finalize().into());
-        self.bindings.insert(self.bindings.partition_point(|other| *other < binding), binding);
+    fn bind(mut self, is_adapter: bool, tokens: Range<usize>, digest: &[u8]) -> Self {
+        let hash = Sha256::new_with_prefix(if is_adapter { "a" } else { "m" });
+        let hash = hash.chain_update((tokens.start as u64).to_le_bytes()).chain_update(digest);
+        let (start, hash) = (tokens.start, hash.finalize().into());
+        let digest = if digest.len() > LONGEST_DIGEST {
+            Sha256::digest(digest).to_vec()
+        } else {
+            digest.to_vec()
+        };
+        let place =
+            self.bindings.partition_point(|other| (other.tokens.start, other.hash) < (start, hash));
+        self.bindings.insert(place, Binding { is_adapter, tokens, digest, hash });
         self
     }
 
-    /// One digest for the bindings that start within `tokens`.
+    /// The bindings that start within `tokens`.
+    pub(crate) fn bindings_in(&self, tokens: Range<usize>) -> &[Binding] {
+        let before = |end| self.bindings.partition_point(|binding| binding.tokens.start < end);
+        &self.bindings[before(tokens.start)..before(tokens.end)]
+    }
+
+    /// One digest for them.
     pub(crate) fn binding(&self, tokens: Range<usize>) -> Option<[u8; 32]> {
-        let before = |end| self.bindings.partition_point(|(position, _)| *position < end);
-        let within = &self.bindings[before(tokens.start)..before(tokens.end)];
+        let within = self.bindings_in(tokens);
         let hash =
-            || within.iter().fold(Sha256::new(), |hash, (_, digest)| hash.chain_update(digest));
+            || within.iter().fold(Sha256::new(), |hash, binding| hash.chain_update(binding.hash));
         (!within.is_empty()).then(|| hash().finalize().into())
     }
 

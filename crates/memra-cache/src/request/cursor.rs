@@ -18,7 +18,7 @@ pub(super) struct Cursor {
     tiers: Arc<Tiers>,
     /// The tokens of the pages that it has hit or stored, with their lookahead.
     pub(super) tokens: Vec<u32>,
-    has_stored: bool,
+    pub(super) has_stored: bool,
     /// On the last of the request's own pages. For a block table, those are the pages whose device
     /// copies are its first blocks.
     pub(super) pin: Option<Pin>,

@@ -175,14 +175,13 @@ impl Lease {
     ///
     /// The lease remembers them for [`Probe::upcoming_tokens`](super::Probe::upcoming_tokens).
     pub fn plan_checkpoints(&mut self, dropped_suffix: usize) -> Vec<usize> {
-        let (rules, len) = (&self.runtime.rules, self.prompt.len());
-        let shared = self.matched_tokens.min(len.saturating_sub(rules.lookahead.max(1)));
-        let end = len.saturating_sub(dropped_suffix).saturating_sub(rules.lookahead);
-        let mut positions =
-            [shared, end].map(|limit| rules.boundary(&self.scope, limit, 1)).to_vec();
-        positions.retain(|&position| rules.needs_checkpoint && position > self.hit.tokens);
-        positions.sort_unstable();
-        positions.dedup();
+        let positions = self.runtime.rules.plan_checkpoints(
+            &self.scope,
+            self.prompt.len(),
+            self.hit.tokens,
+            self.matched_tokens,
+            dropped_suffix,
+        );
         self.planned_checkpoints.clone_from(&positions);
         positions
     }

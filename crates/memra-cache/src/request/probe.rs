@@ -7,6 +7,7 @@ use crate::model::Prompt;
 
 /// What a lookup would find.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[cfg_attr(feature = "service", derive(serde::Serialize, serde::Deserialize))]
 pub struct Probe {
     by_tier: ByTier<usize, 4>,
     upcoming: usize,

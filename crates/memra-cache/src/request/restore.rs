@@ -12,7 +12,7 @@ mod layers;
 use std::collections::HashSet;
 use std::sync::Arc;
 
-use landing::Landing;
+pub(super) use landing::Landing;
 pub use layers::Layers;
 use memra_core::{DeviceId, Stream};
 
@@ -138,7 +138,7 @@ impl<'a> RestoreBatch<'a> {
             &runtime.tiers.memory.engine(place, None)?,
             &verdict,
         );
-        let landing = Landing::new(lease, &mut runtime.tiers.lock(), &verdict);
+        let landing = Landing::new(lease, place.start, &mut runtime.tiers.lock(), &verdict);
         (lease.restore, lease.cursor) = (Some(verdict), None);
         self.origins.extend(origins);
         self.requests.push(Request { place, table: None, guard: Some(guard), landing });
@@ -170,7 +170,7 @@ impl<'a> RestoreBatch<'a> {
             |entries: &[Entry]| entries.iter().take_while(|entry| entry.is_device_page()).count();
 
         let mut index = runtime.tiers.lock();
-        let mut landing = Landing::new(lease, &mut index, &verdict);
+        let mut landing = Landing::new(lease, 0, &mut index, &verdict);
         if let Some((streams, head)) = whole_on.zip(landing.head())
             && (blocks - in_pool(&landing.entries)) as u64 <= index.available(Tier::Device)
         {

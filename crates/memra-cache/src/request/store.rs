@@ -8,6 +8,8 @@ use std::sync::{Arc, OnceLock};
 use memra_core::Stream;
 use memra_pinned::Checksum;
 
+#[cfg(feature = "service")]
+pub(super) use draft::Origin;
 pub(super) use draft::{Draft, Outcome};
 
 use super::cursor::Cursor;
@@ -23,6 +25,7 @@ use crate::transfer::{Flight, Job, Launch, Route, Way};
 
 /// The result of a store.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[cfg_attr(feature = "service", derive(serde::Serialize, serde::Deserialize))]
 pub struct Stored {
     tokens: usize,
     checkpoint: bool,

@@ -11,20 +11,26 @@ use crate::transfer::Job;
 
 /// The result of a restore.
 #[derive(Clone, Debug)]
+#[cfg_attr(feature = "service", derive(serde::Serialize, serde::Deserialize))]
 #[must_use = "fewer tokens may be good than were leased"]
 pub struct Restored {
     pub(crate) outcome: Outcome,
+    #[cfg_attr(feature = "service", serde(skip))]
     pub(crate) verdict: Arc<Verdict>,
 }
 
 #[derive(Clone, Copy, Debug, Default)]
+#[cfg_attr(feature = "service", derive(serde::Serialize, serde::Deserialize))]
 pub(crate) struct Outcome {
+    /// The tokens of the pages that the engine had already.
+    pub(crate) skipped: usize,
     pub(crate) by_tier: ByTier<usize, 4>,
     pub(crate) failure: Option<Failure>,
 }
 
 /// Where a restore went wrong, in tokens.
 #[derive(Clone, Copy, Debug)]
+#[cfg_attr(feature = "service", derive(serde::Serialize, serde::Deserialize))]
 pub(crate) struct Failure {
     /// The first token whose memory is not as promised.
     pub(crate) start: usize,
@@ -34,7 +40,7 @@ pub(crate) struct Failure {
 
 impl Outcome {
     pub(crate) fn tokens(&self) -> usize {
-        self.by_tier.0.iter().sum()
+        self.skipped + self.by_tier.0.iter().sum::<usize>()
     }
 }
 
@@ -51,7 +57,8 @@ impl Restored {
         self.outcome.tokens()
     }
 
-    /// How many of those tokens came from `tier`.
+    /// How many of those tokens came from `tier`. Pages that the engine [had already](crate::Place::after)
+    /// come from none.
     pub fn tokens_from(&self, tier: Tier) -> usize {
         self.outcome.by_tier[tier]
     }

@@ -147,6 +147,7 @@ impl Loader {
         let admit = |(record, key, body)| {
             last = index.admit_to_host(last, &key, &body).expect("there is room");
             index.start_loading(last, tier);
+            index.note_bindings(last, prompt);
             (record, index.entry(last))
         };
         let entries: Vec<_> = missing.into_iter().map(admit).collect();

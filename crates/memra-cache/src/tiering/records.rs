@@ -45,7 +45,13 @@ impl Tiers {
                 checksum,
             );
             parent = header.name();
-            Link { name: parent, header, replaces: entry.computed, chance }
+            Link {
+                name: parent,
+                header,
+                replaces: entry.computed,
+                chance,
+                bindings: entry.bindings,
+            }
         });
         links.collect()
     }

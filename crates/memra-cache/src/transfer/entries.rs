@@ -12,6 +12,7 @@ use crate::memory::{EngineSide, Memory, PageSlot};
 
 /// Which way entries go between the cache and the engine.
 #[derive(Clone, Copy, Debug, PartialEq)]
+#[cfg_attr(feature = "service", derive(serde::Serialize, serde::Deserialize))]
 pub(crate) enum Way {
     Restore,
     Store,
@@ -43,7 +44,14 @@ impl Launch<'_> {
         layer: Option<usize>,
     ) -> Result<()> {
         let Route { memory, way, engine, parts } = route;
-        let parts = parts.as_deref().filter(|_| layer.is_none());
+        let (start, page_tokens) = (
+            if *way == Way::Restore { engine.place.start } else { 0 },
+            memory.layout.page_tokens(),
+        );
+        let skipped = Entry::pages_before(entries, start / page_tokens);
+        let (first_slot, entries) = (first_slot + skipped, &entries[skipped..]);
+        let parts =
+            parts.as_deref().filter(|_| layer.is_none() && start.is_multiple_of(page_tokens));
         let listed =
             parts.map_or(Ok(0), |parts| self.device_pages(route, first_slot, entries, parts))?;
         for (slot, entry) in (first_slot..).zip(entries).skip(listed) {
@@ -59,7 +67,7 @@ impl Launch<'_> {
                 _ => {
                     let segments = memory
                         .segments(checkpoint, layer)
-                        .filter(|segment| bytes.contains(&segment.offset));
+                        .filter(|segment| bytes.contains(&segment.offset) && engine.has(segment));
                     launch.segments(slot, entry.page, segments, engine, action)
                 }
             };

@@ -8,7 +8,7 @@ use memra_pinned::{Direction, Piece, Transfer};
 use super::{Way, wait_for};
 use crate::error::Result;
 use crate::index::Tier;
-use crate::memory::{EngineSide, Geometry, Located, PageSlot, Run};
+use crate::memory::{Bound, EngineSide, Geometry, Located, PageSlot, Run};
 use crate::model::Segment;
 
 /// Transfers being listed. Each entry has a slot, which is its page number in all of them.
@@ -82,7 +82,7 @@ impl<'a> Launch<'a> {
     }
 
     /// Moves `segments` of an entry between the engine and the cache. `page` is the entry's number
-    /// if it is a page. Restoring a plane that the engine has not bound only sums it.
+    /// if it is a page. Restoring rows that the engine has not bound, or has already, only sums them.
     pub(super) fn segments<'s>(
         &mut self,
         slot: usize,
@@ -93,13 +93,22 @@ impl<'a> Launch<'a> {
     ) -> Result<()> {
         let copy = EntryCopy::new(slot, action);
         for segment in segments.filter(|segment| segment.row_bytes > 0) {
-            let Some((bound, table)) = engine.plane(segment.plane) else {
-                self.sum_cached(&copy, segment)?;
-                continue;
+            let (rows, row_bytes) = (segment.rows_in(page), segment.row_bytes as u64);
+            let bound = engine.plane(segment.plane);
+            let first = match bound {
+                None => rows.end,
+                Some(_) if copy.restoring => {
+                    engine.first_written(segment.plane).clamp(rows.start, rows.end)
+                }
+                Some(_) => rows.start,
             };
-            let (geometry, row_bytes) = (&bound.geometry, segment.row_bytes as u64);
-            for run in geometry.runs(segment.rows_in(page), table) {
-                let position = segment.offset + run.skipped as u64 * row_bytes;
+            let start = segment.offset + (first - rows.start) as u64 * row_bytes;
+            if start > segment.offset {
+                self.sum_cached(&copy, segment.shard, segment.offset..start)?;
+            }
+            let Some((Bound { geometry, .. }, table)) = bound else { continue };
+            for run in geometry.runs(first..rows.end, table) {
+                let position = start + run.skipped as u64 * row_bytes;
                 if geometry.fragment_bytes as u64 == row_bytes && geometry.row_stride == row_bytes {
                     self.contiguous(
                         &copy,
@@ -190,13 +199,12 @@ impl<'a> Launch<'a> {
     }
 
     #[cold]
-    fn sum_cached(&mut self, copy: &EntryCopy<'_>, segment: &Segment) -> Result<()> {
-        let bytes = segment.offset..segment.offset + segment.bytes();
+    fn sum_cached(&mut self, copy: &EntryCopy<'_>, shard: usize, bytes: Range<u64>) -> Result<()> {
         copy.located.iter().flat_map(|located| located.within(bytes.clone())).try_for_each(
             |stretch| {
                 let piece =
                     Piece::new(copy.slot, stretch.offset, stretch.address, stretch.bytes as usize);
-                self.push(segment.shard, copy.direction, piece)
+                self.push(shard, copy.direction, piece)
             },
         )
     }
@@ -256,7 +264,16 @@ impl<'a> Launch<'a> {
         }
         self.uploads |= direction == Direction::Upload;
         // SAFETY: see the type's comment. The host tier is one allocation, and so is a reader's scratch.
-        unsafe { self.transfers[shard].push(direction, piece) }.map_err(Into::into)
+        unsafe { self.transfer(shard).push(direction, piece) }.map_err(Into::into)
+    }
+
+    /// A rank has one device, and so one transfer, for whichever shards it has.
+    #[inline(always)]
+    pub(super) fn transfer(&mut self, shard: usize) -> &mut Transfer<'a> {
+        match &mut self.transfers[..] {
+            [only] => only,
+            all => &mut all[shard],
+        }
     }
 
     /// Launches what has been listed, and marks its arrival on each device.

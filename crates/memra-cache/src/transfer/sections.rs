@@ -44,14 +44,16 @@ impl Launch<'_> {
             let pieces = self.section.take().unwrap_or_default();
             listed?;
             let section = Section { page: slot, positions: part.bytes.clone(), spans: &spans };
-            let transfer = &mut self.transfers[part.shard];
+            if pieces.is_empty() {
+                continue;
+            }
             if direction == Direction::Download {
                 // SAFETY: see the type's comment.
-                unsafe { transfer.pack(section, &pieces)? };
-                self.packed_on.push(part.shard);
-            } else if !pieces.is_empty() {
+                unsafe { self.transfer(part.shard).pack(section, &pieces)? };
+                self.packed_on.push(part.shard.min(self.transfers.len() - 1));
+            } else {
                 // SAFETY: as above.
-                unsafe { transfer.unpack(section, &pieces)? };
+                unsafe { self.transfer(part.shard).unpack(section, &pieces)? };
                 self.uploads = true;
             }
         }

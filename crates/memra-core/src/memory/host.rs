@@ -1,5 +1,6 @@
 //! Pinned host memory, in whichever way the machine allows.
 
+use std::os::fd::BorrowedFd;
 use std::ptr::NonNull;
 
 use super::name_size;
@@ -38,20 +39,42 @@ impl HostMemory {
     /// Reserves `bytes` bytes, rounded up to a whole small page and no further, or by one more
     /// page if the driver allocates it.
     pub fn new(device: &Device, bytes: usize) -> Result<Self> {
+        Self::pin(device, bytes, None)
+    }
+
+    /// Like [`new`](Self::new), for the first `bytes` of a memory file that other processes map too.
+    /// It keeps its contents. A GPU that cannot register memory, as under WSL2, refuses it.
+    ///
+    /// # Safety
+    ///
+    /// The file must stay at least that long, and the processes must agree on who touches what.
+    pub unsafe fn shared(device: &Device, file: BorrowedFd<'_>, bytes: usize) -> Result<Self> {
+        Self::pin(device, bytes, Some(file))
+    }
+
+    fn pin(device: &Device, bytes: usize, file: Option<BorrowedFd<'_>>) -> Result<Self> {
         let (Backend::Cuda(context), Some(abilities)) = (device.backend(), device.abilities())
         else {
-            return Ok(Self::mapped(device, Self::map(device, bytes)?, bytes));
+            return Ok(Self::mapped(device, Self::map(device, bytes, file)?, bytes));
         };
         let near = if bytes < LEAST_PLACED_BYTES { Vec::new() } else { cpus_near(context) };
         match abilities.pinning {
+            Pinning::Allocated if file.is_some() => {
+                Err(Error::Unsupported { what: "pinning memory that processes share" })
+            }
             Pinning::Allocated => Self::allocate(device, bytes, &near),
-            pinning => Self::register(device, bytes, &near, pinning),
+            pinning => {
+                let mut mapping = Self::map(device, bytes, file)?;
+                mapping.populate(&near);
+                Self::register(device, mapping, bytes, pinning)
+            }
         }
         .map_err(name_size("host", bytes))
     }
 
-    fn map(device: &Device, bytes: usize) -> Result<Mapping> {
+    fn map(device: &Device, bytes: usize, file: Option<BorrowedFd<'_>>) -> Result<Mapping> {
         let mut mapping = device.map("cuMemHostRegister", bytes)?;
+        file.into_iter().try_for_each(|file| mapping.share(file))?;
         // The host's own memory is not pinned, so a fork shares it at no cost.
         if !matches!(device.backend(), Backend::Host) {
             mapping.keep_from_children();
@@ -65,10 +88,8 @@ impl HostMemory {
         Self { device: device.clone(), start, len, source }
     }
 
-    fn register(device: &Device, len: usize, near: &[usize], pinning: Pinning) -> Result<Self> {
-        let (context, mut mapping) = (device.context()?, Self::map(device, len)?);
-        mapping.populate(near);
-        let bytes = mapping.bytes();
+    fn register(device: &Device, mapping: Mapping, len: usize, pinning: Pinning) -> Result<Self> {
+        let (context, bytes) = (device.context()?, mapping.bytes());
         let mut memory = Self::mapped(device, mapping, len);
         let address = memory.address();
         // A caller's own copies know nothing of seams, so what fits in one part gets none.

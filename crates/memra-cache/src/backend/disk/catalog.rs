@@ -48,7 +48,7 @@ pub(super) struct Catalog {
 impl Catalog {
     pub(super) fn new(
         budget: u64,
-        DiskPlan { layout, eviction, tenant_share, .. }: &DiskPlan,
+        DiskPlan { layout, eviction, tenant_share, events, .. }: &DiskPlan,
     ) -> Self {
         let page_cost = cost(padded(layout.page_bytes()));
         let plan = IndexPlan {
@@ -59,7 +59,9 @@ impl Catalog {
         };
         let policy = eviction.policy((budget / page_cost.bytes) as usize);
         let mut catalog = Self {
-            index: Index::single_tier(plan, TierPlan { frames: 0, budget, policy }).with_discards(),
+            index: Index::single_tier(plan, TierPlan { frames: 0, budget, policy })
+                .with_discards()
+                .with_events(events),
             runs: Runs::new(),
             records: NodeMap::default(),
             by_name: HashTable::new(),

@@ -3,7 +3,7 @@
 use memra_core::DeviceId;
 
 use super::EngineSide;
-use crate::model::Kind;
+use crate::model::{Kind, Plane};
 
 /// The addresses of a copying engine's request: its first plane of rows, and its first state plane.
 #[derive(Debug, Default, PartialEq, Eq)]
@@ -17,19 +17,17 @@ pub(crate) struct Footprint {
 
 impl Footprint {
     pub(crate) fn of(engine: &EngineSide<'_>) -> Self {
-        let first = |kind| {
+        let first = |is_wanted: fn(&Plane) -> bool| {
             engine.layout.planes().iter().enumerate().find_map(|(number, plane)| {
                 let (bound, table) = engine.plane(number)?;
-                (plane.kind == kind && bound.geometry.row_bytes() > 0).then_some((
-                    plane,
-                    &bound.geometry,
-                    table,
-                ))
+                let geometry = &bound.geometry;
+                (is_wanted(plane) && geometry.row_bytes() > 0).then_some((plane, geometry, table))
             })
         };
-        let state =
-            first(Kind::State).map(|(plane, state, _)| (plane.device.id(), state.origin(&[])));
-        let Some((plane, rows, table)) = first(Kind::Rows) else {
+        let state = first(|plane| plane.kind == Kind::State)
+            .map(|(plane, state, _)| (plane.device.id(), state.block_address(0)));
+        let rows = first(Plane::is_paged).or_else(|| first(|plane| plane.kind == Kind::Rows));
+        let Some((plane, rows, table)) = rows else {
             return Self { state, ..Self::default() };
         };
         let (blocks, block_tokens) = match rows.block_rows() {
@@ -37,7 +35,7 @@ impl Footprint {
                 table.iter().map(|&block| rows.block_address(block)).collect(),
                 block_rows * plane.tokens_per_row,
             ),
-            None => (vec![rows.origin(table)], usize::MAX),
+            None => (vec![rows.block_address(0)], usize::MAX),
         };
         Self { device: Some(plane.device.id()), blocks, block_tokens, state }
     }

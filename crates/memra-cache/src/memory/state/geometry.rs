@@ -136,11 +136,11 @@ impl Geometry {
         self.address.wrapping_add(u64::from(block).wrapping_mul(self.block_stride))
     }
 
-    /// An address that tells one request's rows from another's.
-    pub(crate) fn origin(&self, table: &[u32]) -> u64 {
-        self.block_address(
-            self.blocks_for(&(0..1), table).and_then(<[u32]>::first).copied().unwrap_or(0),
-        )
+    /// An address that tells one request's rows from another's: the view's, or that of the block that
+    /// `row` is in. `None` if `table` does not reach it.
+    pub(crate) fn origin(&self, row: usize, table: &[u32]) -> Option<u64> {
+        let blocks = self.blocks_for(&(row..row.saturating_add(1)), table)?;
+        Some(self.block_address(blocks.first().copied().unwrap_or(0)))
     }
 
     /// The part of `table` that `rows` use. Empty for a view that is not in blocks.

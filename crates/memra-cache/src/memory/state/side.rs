@@ -1,5 +1,6 @@
 //! The engine's side of a transfer, checked before anything is written.
 
+use std::collections::BTreeMap;
 use std::ops::Range;
 
 use memra_core::DeviceId;
@@ -7,7 +8,7 @@ use memra_core::DeviceId;
 use super::{Bound, Place};
 use crate::error::{Error, PlaneProblem, Result};
 use crate::memory::Pool;
-use crate::model::{Checkpoint, Kind, Layout, Segment};
+use crate::model::{Checkpoint, Kind, Layout, Plane, Segment};
 
 /// One request's memory: its state, and for a paged engine its blocks of the pool.
 #[derive(Clone, Copy)]
@@ -15,6 +16,8 @@ pub(crate) struct EngineSide<'a> {
     pub(crate) layout: &'a Layout,
     pub(crate) place: Place<'a>,
     pub(crate) pool: Option<(&'a Pool, &'a [u32])>,
+    /// The only shard that is being moved, where the others are other processes'.
+    pub(crate) shard: Option<usize>,
 }
 
 /// Where one plane's part of every page is, if that is a single run of bytes.
@@ -40,9 +43,9 @@ impl PageSlot<'_> {
         self.table.map_or(page as u64, |table| table[page].into())
     }
 
-    /// Whether both give each page the same place. One request's paged planes have one table.
+    /// Whether both give each page the same place.
     pub(crate) fn is_indexed_like(&self, other: &Self) -> bool {
-        self.table.is_some() == other.table.is_some()
+        self.table.map(<[_]>::as_ptr) == other.table.map(<[_]>::as_ptr)
     }
 }
 
@@ -55,7 +58,18 @@ impl<'a> EngineSide<'a> {
             let (shard, offset, bytes) = (segment.shard, segment.offset, segment.bytes());
             Some(PageSlot { shard, offset, bytes, base, step, table: in_blocks.then_some(table) })
         };
-        self.layout.page().segments.iter().map(slot).collect()
+        self.layout.page().segments.iter().filter(|segment| self.has(segment)).map(slot).collect()
+    }
+
+    /// Whether `segment` is among those being moved.
+    pub(crate) fn has(&self, segment: &Segment) -> bool {
+        self.shard.is_none_or(|shard| shard == segment.shard)
+    }
+
+    /// The first of a plane's rows that a restore may write.
+    pub(crate) fn first_written(&self, plane: usize) -> usize {
+        let plane = &self.layout.planes()[plane];
+        if plane.kind == Kind::Rows { self.place.start / plane.tokens_per_row } else { 0 }
     }
 
     /// A plane's memory, and the block table that goes with it.
@@ -63,7 +77,10 @@ impl<'a> EngineSide<'a> {
     pub(crate) fn plane(&self, plane: usize) -> Option<(&'a Bound, &'a [u32])> {
         let pooled =
             self.pool.and_then(|(pool, table)| Some((pool.planes[plane].as_ref()?, table)));
-        pooled.or_else(|| Some((self.place.state?.planes[plane].as_ref()?, self.place.table)))
+        pooled.or_else(|| {
+            let bound = self.place.state?.planes[plane].as_ref()?;
+            Some((bound, self.place.table(self.layout.planes()[plane].group)))
+        })
     }
 
     /// Where the memory starts that no other request may be restored into: the first plane that
@@ -76,12 +93,15 @@ impl<'a> EngineSide<'a> {
         let bound = ours.filter_map(|(number, plane)| {
             let (bound, table) =
                 self.plane(number).filter(|(bound, _)| bound.geometry.row_bytes() > 0)?;
-            Some((plane, bound.geometry.origin(table)))
+            let address = bound.geometry.origin(self.first_written(number), table)?;
+            Some((plane, (plane.device.id(), address)))
         });
-        let telling = bound
-            .enumerate()
-            .filter(|(place, (plane, _))| *place == 0 || plane.kind == Kind::State);
-        telling.map(|(_, (plane, address))| (plane.device.id(), address))
+        // A window's table may start with a placeholder that every request has.
+        let rows = bound.clone().find(|(plane, _)| plane.is_paged()).or_else(|| {
+            bound.clone().find(|(plane, _)| plane.kind != Kind::State && plane.group == 0)
+        });
+        let states = bound.filter(|(plane, _)| plane.kind == Kind::State);
+        rows.into_iter().chain(states).map(|(_, origin)| origin)
     }
 
     pub(crate) fn check_layout(&self) -> Result<()> {
@@ -138,10 +158,16 @@ impl<'a> EngineSide<'a> {
         let has_pages = !pages.is_empty() && self.pool.is_none();
         let pages = self.layout.page().segments.iter().filter(|_| has_pages).map(page_rows);
         let segments = checkpoint.iter().flat_map(|checkpoint| &checkpoint.shape.segments);
-        let mut most_blocks: Option<(usize, &[u32])> = None;
-        for (segment, rows) in pages.chain(segments.map(|segment| (segment, segment.rows.clone())))
-        {
+        // For each group, the plane that is in the most blocks.
+        let mut most_blocks = BTreeMap::<usize, (&Plane, &[u32])>::new();
+        let all = pages.chain(segments.map(|segment| (segment, segment.rows.clone())));
+        for (segment, rows) in all.filter(|(segment, _)| self.has(segment)) {
             let plane = &self.layout.planes()[segment.plane];
+            let first = if access == Access::Read { 0 } else { self.first_written(segment.plane) };
+            if first >= rows.end {
+                continue;
+            }
+            let rows = rows.start.max(first)..rows.end;
             let Some((bound, table)) = self.plane(segment.plane) else {
                 if plane.kind == Kind::Logits && access != (Access::Write { logits: true }) {
                     continue;
@@ -161,18 +187,20 @@ impl<'a> EngineSide<'a> {
             if access != Access::Read && !bound.writable {
                 return Err(plane.problem(PlaneProblem::ReadOnly));
             }
-            let from = if plane.is_paged() { 0 } else { rows.start };
+            let from = if plane.is_paged() { first } else { rows.start };
             let blocks = bound.geometry.blocks_for(&(from..rows.end), table).unwrap_or_default();
-            if blocks.len() > most_blocks.map_or(1, |(_, most)| most.len()) {
-                most_blocks = Some((segment.plane, blocks));
+            if access != Access::Read && blocks.len() > 1 {
+                let most = most_blocks.entry(plane.group).or_insert((plane, blocks));
+                if blocks.len() > most.1.len() {
+                    *most = (plane, blocks);
+                }
             }
         }
-        match most_blocks {
-            Some((plane, blocks)) if access != Access::Read && has_repeats(blocks) => {
-                Err(self.layout.planes()[plane]
-                    .problem(PlaneProblem::Shape("its block table repeats a block")))
+        match most_blocks.into_values().find(|(_, blocks)| has_repeats(blocks)) {
+            Some((plane, _)) => {
+                Err(plane.problem(PlaneProblem::Shape("its block table repeats a block")))
             }
-            _ => Ok(()),
+            None => Ok(()),
         }
     }
 }

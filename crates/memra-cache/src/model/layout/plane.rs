@@ -1,3 +1,5 @@
+use std::ops::Range;
+
 use memra_core::{DType, Device};
 
 use super::Layout;
@@ -20,11 +22,14 @@ pub struct Plane {
     pub(crate) lookahead: usize,
     pub(crate) layer: usize,
     pub(crate) optional: bool,
+    pub(crate) group: usize,
+    pub(crate) ranks: Range<usize>,
     pub(crate) shard: usize,
 }
 
 /// The numbers are part of the layout's digest.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[cfg_attr(feature = "service", derive(serde::Serialize, serde::Deserialize))]
 pub(crate) enum Kind {
     Rows = 0,
     State = 1,
@@ -55,7 +60,7 @@ impl Plane {
         Self::new(name.into(), device, dtype, Kind::Logits).optional()
     }
 
-    fn new(name: String, device: &Device, dtype: DType, kind: Kind) -> Self {
+    pub(crate) fn new(name: String, device: &Device, dtype: DType, kind: Kind) -> Self {
         Self {
             name,
             device: device.clone(),
@@ -67,6 +72,8 @@ impl Plane {
             lookahead: 0,
             layer: 0,
             optional: false,
+            group: 0,
+            ranks: 0..1,
             shard: 0,
         }
     }
@@ -97,6 +104,27 @@ impl Plane {
     /// Lets a checkpoint go without this state plane.
     pub fn optional(self) -> Self {
         Self { optional: true, ..self }
+    }
+
+    /// Which of a request's [block tables](crate::State::block_groups) it goes by. The default is 0.
+    pub fn group(self, group: usize) -> Self {
+        Self { group, ..self }
+    }
+
+    /// Which ranks have it, where each rank is a process and they share a cache. Several ranks have
+    /// the same bytes, which are stored once. The default is rank 0 alone.
+    pub fn on_ranks(self, ranks: Range<usize>) -> Self {
+        Self { ranks, ..self }
+    }
+
+    /// The [ranks](Self::on_ranks) that have it.
+    pub fn ranks(&self) -> Range<usize> {
+        self.ranks.clone()
+    }
+
+    /// Its [group](Self::group).
+    pub fn group_index(&self) -> usize {
+        self.group
     }
 
     /// The plane's name.
@@ -170,10 +198,13 @@ impl Plane {
     pub(super) fn check(&self, page_tokens: usize) -> Result<()> {
         Error::check_limit("a row's size in bytes", self.row_bytes().unwrap_or(0), MAX_ROW_BYTES)?;
         Error::check_limit("a lookahead", self.lookahead, Layout::MAX_PAGE_TOKENS)?;
+        Error::check_limit("the number of ranks", self.ranks.end, Layout::MAX_RANKS)?;
         let mistake = if self.tokens_per_row == 0
             || !page_tokens.is_multiple_of(self.tokens_per_row)
         {
             "pools a number of tokens that does not divide the page size"
+        } else if self.ranks.is_empty() {
+            "is on no rank"
         } else if self.window == Some(0) {
             "has an empty window"
         } else if self.kind != Kind::Rows && (self.window.is_some() || self.tokens_per_row != 1) {

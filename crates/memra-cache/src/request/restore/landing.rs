@@ -18,11 +18,13 @@ const LONG_HIT: usize = 128;
 
 /// One request's restore. It keeps all that the copy touches in the cache until it has landed.
 #[derive(Debug)]
-pub(super) struct Landing {
-    pub(super) entries: Vec<Entry>,
+pub(in crate::request) struct Landing {
+    pub(in crate::request) entries: Vec<Entry>,
+    /// How many of the entries the engine has already. They are neither copied nor checked.
+    pub(in crate::request) skipped: usize,
     /// Those of the entries that are still on their way.
     pub(super) load: Load,
-    pub(super) verdict: Arc<Verdict>,
+    pub(in crate::request) verdict: Arc<Verdict>,
     /// A paged request's own blocks.
     pub(super) blocks: Option<Holds>,
     pin: Option<Pin>,
@@ -34,11 +36,19 @@ pub(super) struct Landing {
 }
 
 impl Landing {
-    pub(super) fn new(lease: &Lease, index: &mut Index, verdict: &Arc<Verdict>) -> Self {
+    /// The engine has the first `start` tokens already.
+    pub(in crate::request) fn new(
+        lease: &Lease,
+        start: usize,
+        index: &mut Index,
+        verdict: &Arc<Verdict>,
+    ) -> Self {
         let (runtime, last) = (&lease.runtime, lease.pin.as_ref().map(Pin::node));
+        let entries = last.map(|last| index.entries_to(last)).unwrap_or_default();
         Self {
             pin: last.map(|last| runtime.tiers.pin(index, last)),
-            entries: last.map(|last| index.entries_to(last)).unwrap_or_default(),
+            skipped: Entry::pages_before(&entries, start / runtime.rules.page_tokens),
+            entries,
             load: runtime.loader.load_of(index, last),
             verdict: verdict.clone(),
             blocks: None,
@@ -95,7 +105,12 @@ impl Landing {
     }
 
     /// `checksums` are of what was copied, or `None` if a device was lost.
-    pub(super) fn land(mut self, tiers: &Tiers, rules: &HitRules, checksums: Option<&[Checksum]>) {
+    pub(in crate::request) fn land(
+        mut self,
+        tiers: &Tiers,
+        rules: &HitRules,
+        checksums: Option<&[Checksum]>,
+    ) {
         let Some(checksums) = checksums else {
             let failure = Some(Failure { start: 0, end: 0 });
             let _ = self.verdict.outcome.set(Outcome { failure, ..Outcome::default() });
@@ -103,17 +118,19 @@ impl Landing {
         };
         self.load.fill_in(&mut self.entries);
         let arrived = self.entries.iter().take_while(|entry| entry.checksum.is_some());
-        let verified: Vec<bool> =
-            arrived.zip(checksums).map(|(entry, &sum)| entry.checksum == Some(sum)).collect();
+        let is_good = |(place, (entry, &sum)): (usize, (&Entry, _))| {
+            place < self.skipped || entry.checksum == Some(sum)
+        };
+        let verified: Vec<bool> = arrived.zip(checksums).enumerate().map(is_good).collect();
         let good = verified.iter().take_while(|&&verified| verified).count();
         let outcome = self.outcome(rules, good);
 
         // From the end, so that each bad entry is counted before its parent takes it along.
         let bad = self.entries.iter().zip(verified).rev().filter(|&(_, verified)| !verified);
         bad.for_each(|(entry, _)| tiers.discard_corrupt(entry));
-        if good > 0 {
+        if good > self.skipped {
             let mut index = tiers.lock();
-            index.count_hit(&self.entries[..good], outcome.by_tier);
+            index.count_hit(&self.entries[self.skipped..good], outcome.by_tier);
             index.count(|counters| counters.latency.restore.add(self.start.elapsed()));
         }
         drop((self.blocks, self.pin));
@@ -143,8 +160,11 @@ impl Landing {
         // A checkpoint is of use only to a prompt that agrees with all of it.
         let reach = if rules.needs_checkpoint { usize::MAX } else { start + rules.page_tokens };
         let failed = good < self.entries.len() || self.tokens < self.promised;
+        let skipped = tokens.min(self.skipped * rules.page_tokens);
+        let copied = &self.entries[self.skipped..];
         Outcome {
-            by_tier: tokens_by_tier(&self.entries, tokens, rules.page_tokens),
+            skipped,
+            by_tier: tokens_by_tier(copied, tokens - skipped, rules.page_tokens),
             failure: failed.then_some(Failure { start, end: reach.min(self.promised) }),
         }
     }

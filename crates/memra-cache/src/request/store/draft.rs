@@ -9,7 +9,7 @@ use super::Stored;
 use crate::error::Result;
 use crate::index::{Admission, Body, Entry, NodeRef, Occasion, Offer};
 use crate::memory::{Access, EngineSide};
-use crate::model::Prompt;
+use crate::model::{Checkpoint, Prompt};
 use crate::request::Runtime;
 use crate::request::cursor::Cursor;
 use crate::tiering::{Growth, Pin, Spillers, Tiers};
@@ -17,6 +17,16 @@ use crate::tiering::{Growth, Pin, Spillers, Tiers};
 /// How many pages a store adds, or follows down the tree, before it lets a waiting lookup in.
 const NEW_PAGES_A_STEP: usize = 8;
 const KNOWN_PAGES_A_STEP: usize = 512;
+
+/// Where a store's state comes from.
+pub(in crate::request) struct Origin<'a> {
+    /// `None` if other processes have the memory, and check it themselves.
+    pub(in crate::request) engine: Option<&'a EngineSide<'a>>,
+    pub(in crate::request) checkpoint: Option<Checkpoint>,
+    /// Whether the engine meant to leave a checkpoint, if a hit needs one.
+    pub(in crate::request) wants_checkpoint: bool,
+    pub(in crate::request) reply_tokens: usize,
+}
 
 /// What the index made of a store.
 pub(crate) enum Outcome {
@@ -29,7 +39,7 @@ pub(crate) enum Outcome {
 pub(crate) struct Draft {
     /// On the last entry of the prompt that is in the tree.
     pub(super) pin: Pin,
-    pub(super) fresh: Vec<Entry>,
+    pub(in crate::request) fresh: Vec<Entry>,
     /// The entry that they follow, unless they are not for the lower tiers.
     pub(super) spill_from: Option<NodeRef>,
     /// Whether some of the prompt did not fit.
@@ -60,16 +70,31 @@ impl Runtime {
         &self,
         prompt: &Prompt<'_>,
         engine: &EngineSide<'_>,
+        cursor: Option<&mut Cursor>,
+    ) -> Result<Outcome> {
+        let origin = Origin {
+            engine: Some(engine),
+            checkpoint: engine.checkpoint(prompt.tail(), false)?,
+            wants_checkpoint: !self.rules.paged || engine.has_checkpoint_planes(),
+            reply_tokens: engine.place.state.map_or(0, |state| state.reply_tokens),
+        };
+        self.draft_from(prompt, origin, cursor)
+    }
+
+    pub(in crate::request) fn draft_from(
+        &self,
+        prompt: &Prompt<'_>,
+        Origin { engine, checkpoint, wants_checkpoint, reply_tokens }: Origin<'_>,
         mut cursor: Option<&mut Cursor>,
     ) -> Result<Outcome> {
         let (tiers, rules, pages) = (&self.tiers, self.rules, prompt.pages());
-        let (called, checkpoint) = (Instant::now(), self.checkpoint_of(prompt, engine)?);
-        let wants_checkpoint =
-            rules.needs_checkpoint && (!rules.paged || engine.has_checkpoint_planes());
+        let (called, checkpoint) = (Instant::now(), self.body_of(prompt, checkpoint));
+        let wants_checkpoint = wants_checkpoint && rules.needs_checkpoint;
+        let blocks = engine.and_then(|engine| engine.pool).map(|(_, table)| table);
 
         let mut index = tiers.lock_last();
         if let Some(cursor) = &mut cursor {
-            cursor.review(&index, engine.pool.map_or(&[], |(_, blocks)| blocks));
+            cursor.review(&index, blocks.unwrap_or_default());
             if cursor.clears != Some(self.clears()) {
                 return Ok(Outcome::Done(Stored::default()));
             }
@@ -102,13 +127,9 @@ impl Runtime {
 
         let mut pin = tiers.own_pin(known);
         let new_checkpoint = checkpoint.as_ref().and_then(|body| body.checkpoint.as_deref());
-        engine.check(
-            known_pages.min(pages.saturating_sub(1))..pages,
-            new_checkpoint,
-            Access::Read,
-        )?;
-        let offer =
-            Offer { prompt: *prompt, checkpoint, blocks: engine.pool.map(|(_, table)| table) };
+        let new_pages = known_pages.min(pages.saturating_sub(1))..pages;
+        engine.map_or(Ok(()), |engine| engine.check(new_pages, new_checkpoint, Access::Read))?;
+        let offer = Offer { prompt: *prompt, checkpoint, blocks };
         let (mut index, mut admission) = (tiers.lock_last(), Admission::after(known));
         while index.admit(&offer, &mut admission, NEW_PAGES_A_STEP) {
             index.pause();
@@ -116,10 +137,7 @@ impl Runtime {
         let Admission { last, fresh, refused } = admission;
         pin.passed_to(last);
 
-        let (page, reply_tokens) = (
-            index.page_at(last, usize::MAX),
-            engine.place.state.map_or(0, |state| state.reply_tokens),
-        );
+        let page = index.page_at(last, usize::MAX);
         index.count(|counters| {
             counters.stores_without_checkpoint += u64::from(wants_checkpoint && page == last)
         });
@@ -140,22 +158,20 @@ impl Runtime {
         Ok(Outcome::Draft(Draft { pin, fresh, spill_from, refused, start: called }))
     }
 
-    /// The checkpoint that the engine's memory makes at the prompt's end, if a hit may end there.
-    fn checkpoint_of(&self, prompt: &Prompt<'_>, engine: &EngineSide<'_>) -> Result<Option<Body>> {
+    /// What storing `checkpoint` at the prompt's end takes, if a hit may end there.
+    fn body_of(&self, prompt: &Prompt<'_>, checkpoint: Option<Checkpoint>) -> Option<Body> {
         let position = prompt.position();
-        let checkpoint =
-            engine.checkpoint(prompt.pages() * self.rules.page_tokens..position, false)?;
-        let usable = checkpoint
-            .filter(|_| position > 0 && self.rules.boundary(prompt.scope, position, 1) == position);
-        let key_len = || prompt.checkpoint_key(position).tokens.len();
-        Ok(usable
-            .map(|checkpoint| self.tiers.memory.grid.body(Some(Arc::new(checkpoint)), key_len())))
+        let usable = checkpoint.filter(|_| {
+            position > 0 && self.rules.boundary(prompt.scope, position, 1) == position
+        })?;
+        let key_len = prompt.checkpoint_key(position).tokens.len();
+        Some(self.tiers.memory.grid.body(Some(Arc::new(usable)), key_len))
     }
 }
 
 impl Draft {
     /// Gives back the frames that its packed entries did not need.
-    pub(super) fn shrink(&self, tiers: &Tiers, sizes: &mut impl Iterator<Item = u64>) {
+    pub(in crate::request) fn shrink(&self, tiers: &Tiers, sizes: &mut impl Iterator<Item = u64>) {
         let mut index = None;
         for entry in self.fresh.iter().filter(|entry| entry.packed.is_reserved) {
             let index = index.get_or_insert_with(|| tiers.lock_last());
@@ -164,7 +180,7 @@ impl Draft {
         }
     }
 
-    pub(super) fn publish(
+    pub(in crate::request) fn publish(
         self,
         tiers: &Tiers,
         spillers: &Spillers,
@@ -195,7 +211,7 @@ impl Draft {
         Stored { tokens, checkpoint: checkpoint.is_some(), new_entries }
     }
 
-    pub(super) fn abandon(&self, tiers: &Tiers) {
+    pub(in crate::request) fn abandon(&self, tiers: &Tiers) {
         let mut index = tiers.lock();
         for entry in &self.fresh {
             index.resolve(entry.node).into_iter().for_each(|id| index.discard(id));

@@ -16,6 +16,7 @@ use crate::tiering::{Pin, Tiers};
 
 /// How far a load from the disk or the remote tier has come.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[cfg_attr(feature = "service", derive(serde::Serialize, serde::Deserialize))]
 #[non_exhaustive]
 pub enum LoadStatus {
     /// Some of it is still being looked for, or read.

@@ -50,13 +50,13 @@ impl Disk {
         let payloads = source.fetch(links.clone())?;
         let fetched = chain.links[links.clone()].iter().zip(payloads.list());
         let headers: Vec<_> = fetched
-            .map(|(Link { name, header, .. }, payload)| {
-                (*name, header.with_sections(&payload.sections))
+            .map(|(Link { name, header, bindings, .. }, payload)| {
+                (*name, header.with_sections(&payload.sections), bindings)
             })
-            .map(|(name, header)| (name, header.encode(), header))
+            .map(|(name, header, bindings)| (name, header.encode(), header, bindings))
             .collect();
         let mut refusal = (headers.len() < links.len()).then_some(Stop::Gone);
-        let encoded: usize = headers.iter().map(|(_, encoded, _)| encoded.len()).sum();
+        let encoded: usize = headers.iter().map(|(_, encoded, ..)| encoded.len()).sum();
         let head_bytes = ((BatchStart::BYTES + encoded) as u64).next_multiple_of(BLOCK);
         let (mut limiter, mut overhead) = (self.limiter.lock(), batch_overhead(head_bytes));
 
@@ -68,7 +68,7 @@ impl Disk {
         let (head, mut records) = (start..start + head_bytes, Vec::<Planned>::new());
         let name = place
             .map_or_else(FileName::random, |place| catalog.runs.get_mut(place.run).file.clone());
-        for (record_name, encoded, header) in headers {
+        for (record_name, encoded, header, bindings) in headers {
             let offset = records.last().map_or(head.end, |last| last.room.end);
             let bytes = header.stored_bytes();
             let room = padded(bytes) + std::mem::take(&mut overhead);
@@ -85,6 +85,7 @@ impl Disk {
                 }
             };
             limiter.spend(room);
+            catalog.index.set_bindings(node, bindings);
             let here = place.unwrap_or_else(|| {
                 let run = catalog.runs.start(name.clone(), header.pages_before, SystemTime::now());
                 Place { run, position: 0 }

@@ -1,0 +1,115 @@
+//! Restores and stores whose bytes other processes copy. The cache keeps the frames for them, and is
+//! told the checksums afterwards.
+
+use std::sync::Arc;
+
+use memra_pinned::Checksum;
+
+use super::cursor::Cursor;
+use super::restore::Landing;
+use super::store::{Draft, Origin, Outcome};
+use super::{Lease, Restored, Runtime, Stored};
+use crate::error::{Error, Result};
+use crate::index::Entry;
+use crate::model::Checkpoint;
+
+/// A hit that stays in its frames until this is dropped.
+pub(crate) struct DelegatedRestore {
+    runtime: Arc<Runtime>,
+    landing: Landing,
+    /// Whether the hit is the whole prompt, so that the engine cannot do without the logits.
+    pub(crate) needs_logits: bool,
+}
+
+/// Entries that keep their frames until this is dropped, whether or not they are still wanted.
+pub(crate) struct DelegatedStore {
+    runtime: Arc<Runtime>,
+    draft: Draft,
+}
+
+impl Lease {
+    /// Starts a restore of what is resident of the hit, for an engine that has its first `start` tokens.
+    pub(crate) fn delegate_restore(&mut self, start: usize) -> DelegatedRestore {
+        self.cut(usize::MAX);
+        let (runtime, verdict) = (self.runtime.clone(), Arc::default());
+        let landing = Landing::new(self, start, &mut runtime.tiers.lock(), &verdict);
+        (self.restore, self.cursor) = (Some(verdict), None);
+        DelegatedRestore { runtime, landing, needs_logits: self.is_whole_prompt() }
+    }
+
+    /// Makes room for what the cache lacks of `tokens`. It refuses unless the lease's last restore, if
+    /// it has had one, verified whole.
+    pub(crate) fn delegate_store(
+        &mut self,
+        tokens: &[u32],
+        checkpoint: Option<Checkpoint>,
+        reply_tokens: usize,
+    ) -> Result<Option<DelegatedStore>> {
+        let runtime = self.runtime.clone();
+        let outcome = self.restore.as_ref().map(|verdict| verdict.outcome.get());
+        if outcome.is_some_and(|outcome| outcome.is_none_or(|outcome| outcome.failure.is_some())) {
+            runtime.tiers.lock().count(|counters| counters.refusals.unverified += 1);
+            return Err(Error::Unverified);
+        }
+        if self.cursor.is_none() {
+            self.cut(usize::MAX);
+            self.cursor = Some(Cursor::after(self, &mut runtime.tiers.lock(), self.hit.pages));
+        }
+        let (prompt, cursor) =
+            (runtime.prompt(&self.scope, tokens)?, self.cursor.as_mut().expect("it was just set"));
+        // Comparing every token costs little beside a round trip.
+        cursor.has_stored = false;
+        cursor.check(&prompt)?;
+        let origin = Origin {
+            engine: None,
+            wants_checkpoint: checkpoint.is_some(),
+            checkpoint,
+            reply_tokens,
+        };
+        let Outcome::Draft(draft) = runtime.draft_from(&prompt, origin, Some(cursor))? else {
+            return Ok(None);
+        };
+        let store = DelegatedStore { runtime, draft };
+        if store.entries().is_empty() {
+            // The lower tiers may still lack some of it.
+            store.publish(&[], Vec::new());
+            return Ok(None);
+        }
+        Ok(Some(store))
+    }
+}
+
+impl DelegatedRestore {
+    /// The entries to copy, first to last.
+    pub(crate) fn entries(&self) -> &[Entry] {
+        &self.landing.entries[self.landing.skipped..]
+    }
+
+    /// Verifies the `checksums` of what was copied.
+    pub(crate) fn land(self, checksums: &[Checksum]) -> Restored {
+        let Self { runtime, landing, .. } = self;
+        let all = [&vec![Checksum::default(); landing.skipped], checksums].concat();
+        let verdict = landing.verdict.clone();
+        landing.land(&runtime.tiers, &runtime.rules, Some(&all));
+        Restored::of(verdict)
+    }
+}
+
+impl DelegatedStore {
+    /// The entries to write, first to last.
+    pub(crate) fn entries(&self) -> &[Entry] {
+        &self.draft.fresh
+    }
+
+    /// `sizes` are those of the packed entries' parts, in order.
+    pub(crate) fn publish(self, checksums: &[Checksum], sizes: Vec<u64>) -> Stored {
+        let Self { runtime, draft } = self;
+        draft.shrink(&runtime.tiers, &mut sizes.into_iter());
+        draft.publish(&runtime.tiers, &runtime.spillers, checksums)
+    }
+
+    /// Takes the entries out of the cache, so that another store can add them.
+    pub(crate) fn abandon(&self) {
+        self.draft.abandon(&self.runtime.tiers);
+    }
+}
