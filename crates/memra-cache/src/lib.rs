@@ -7,6 +7,8 @@ mod error;
 mod format;
 mod handoff;
 mod index;
+#[cfg(feature = "kv-events")]
+mod kv_events;
 mod lock;
 mod memory;
 mod model;
@@ -31,6 +33,8 @@ pub use index::{
     CacheEvent, CacheEvents, Change, Eviction, Histogram, Latencies, Parent, Refusals, Skipped,
     Tier, TierStats,
 };
+#[cfg(feature = "kv-events")]
+pub use kv_events::KvEvents;
 pub use memory::{Arrangement, Place, Pool, State};
 pub use model::{Attention, Binding, Checkpoint, Layout, Metadata, Model, Plane, Scope, Value};
 #[cfg(feature = "model-config")]

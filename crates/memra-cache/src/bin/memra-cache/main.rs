@@ -1,11 +1,13 @@
-//! `memra-cache`: replay a trace through the cache, plan its size, look into its folder, or examine
-//! the machine.
+//! `memra-cache`: serve a shared cache, replay a trace, plan a cache's size, look into its folder, or
+//! examine the machine.
 
+mod admin;
 mod doctor;
 mod inspect;
 mod model_config;
 mod plan;
 mod replay;
+mod serve;
 mod size;
 mod trace;
 
@@ -18,6 +20,14 @@ use clap::Parser;
 #[derive(Debug, Parser)]
 #[command(version)]
 enum Command {
+    /// Run one cache for all of this user's engines, until SIGTERM. Then flush it.
+    Serve(serve::Options),
+    /// Say what a running cache holds and has done.
+    Status(admin::StatusOptions),
+    /// Drop one tenant's state, or everyone's, from every tier of a running cache.
+    Purge(admin::PurgeOptions),
+    /// Have a running cache write all that its disk and remote tiers lack.
+    Flush(admin::Target),
     /// Play an engine against the cache, and compare every restored byte with what it should be.
     Replay(replay::Options),
     /// Work out the hit ratio for several memory sizes and policies, without moving any bytes.
@@ -33,6 +43,10 @@ enum Command {
 fn main() -> ExitCode {
     let mut out = io::stdout().lock();
     let result = match Command::parse() {
+        Command::Serve(options) => serve::run(options),
+        Command::Status(options) => admin::status(&options, &mut out),
+        Command::Purge(options) => admin::purge(&options),
+        Command::Flush(target) => admin::flush(&target),
         Command::Replay(options) => replay::run(&options, &mut out),
         Command::Plan(options) => plan::run(&options, &mut out),
         Command::Inspect(options) => inspect::run(&options, false, &mut out),
@@ -51,7 +65,8 @@ fn main() -> ExitCode {
 }
 
 /// The eviction policies, as flags name them.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum, serde::Deserialize)]
+#[serde(rename_all = "lowercase")]
 enum Policy {
     /// The least recently used goes first.
     Lru,

@@ -1,0 +1,86 @@
+//! `serve`: a shared cache's owner, as a process of its own.
+
+mod metrics;
+mod publisher;
+mod settings;
+
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+use memra_cache::service::Owner;
+use memra_cache::{Builder, RedisStore, WriteLimit};
+use settings::Settings;
+use signal_hook::consts::{SIGINT, SIGTERM};
+
+use crate::size;
+
+/// The daily write limit is spread over the hours.
+const HOUR: Duration = Duration::from_secs(3600);
+
+#[derive(Debug, clap::Args)]
+pub(crate) struct Options {
+    /// A TOML file whose keys are these flags. A flag overrides its key.
+    #[arg(long, value_name = "FILE")]
+    config: Option<PathBuf>,
+    #[command(flatten)]
+    flags: Settings,
+}
+
+pub(crate) fn run(Options { config, flags }: Options) -> Result<()> {
+    let settings = flags.or(config.as_deref().map(Settings::read).transpose()?.unwrap_or_default());
+    let socket = settings.socket.clone().context("give a socket to listen at, with --socket")?;
+    let host = settings.host.context("give the size of the host tier, with --host")?.0;
+    tracing_subscriber::fmt().with_writer(std::io::stderr).with_target(false).init();
+
+    // A second signal ends the process at once, for a flush that takes too long.
+    let should_stop = Arc::new(AtomicBool::new(false));
+    for signal in [SIGTERM, SIGINT] {
+        signal_hook::flag::register_conditional_shutdown(signal, 128 + signal, should_stop.clone())?;
+        signal_hook::flag::register(signal, should_stop.clone())?;
+    }
+    let mut builder = Owner::builder(&socket, host).configure(tiers(settings.clone())?);
+    if let Some(seconds) = settings.timeout {
+        builder = builder.timeout(Duration::try_from_secs_f64(seconds).context("timeout")?);
+    }
+    let owner = builder.start()?;
+    metrics::start(&socket, &settings)?;
+    publisher::start(&socket, &settings)?;
+    tracing::info!("serving {} of host memory at {}", size::bytes(host), socket.display());
+
+    while owner.is_running() && !should_stop.load(Ordering::SeqCst) {
+        std::thread::sleep(Duration::from_millis(20));
+    }
+    tracing::info!("flushing");
+    Ok(owner.close()?)
+}
+
+/// Checks what can be checked before an engine has given its layout.
+fn tiers(settings: Settings) -> Result<impl FnMut(Builder) -> memra_cache::Result<Builder>> {
+    let Settings { disk, disk_size, disk_writes_per_day, remote, policy, tenant_share, no_packing, .. } = settings;
+    ensure!(disk.is_some() == disk_size.is_some(), "--disk and --disk-size go together");
+    ensure!(disk.is_some() || disk_writes_per_day.is_none(), "--disk-writes-per-day needs --disk");
+    if let Some(folder) = &disk {
+        ensure!(!folder.exists() || folder.is_dir(), "{} is not a folder", folder.display());
+    }
+    remote.as_deref().map(RedisStore::new).transpose()?;
+    let eviction = policy.map(|policy| policy.eviction().context("only `plan` can run that policy")).transpose()?;
+    let share = tenant_share.unwrap_or(1.0);
+    ensure!((0.0..=1.0).contains(&share), "--tenant-share is from 0 to 1, not {share}");
+
+    Ok(move |cache: Builder| {
+        let mut cache = cache.eviction(eviction.unwrap_or_default()).tenant_share(share);
+        if let Some((folder, size)) = disk.as_ref().zip(disk_size) {
+            cache = cache.disk(folder, size.0);
+        }
+        if let Some(bytes) = disk_writes_per_day {
+            cache = cache.disk_write_limit(WriteLimit::new(bytes.0 / 24, HOUR));
+        }
+        if let Some(url) = &remote {
+            cache = cache.remote(RedisStore::new(url)?);
+        }
+        Ok(if no_packing { cache.packing(false) } else { cache })
+    })
+}
