@@ -8,8 +8,12 @@ mod engine;
 mod lookups;
 mod packed;
 mod remote;
+mod roles;
+mod service;
 mod steps;
 mod transfers;
+
+pub(crate) use roles::play_role;
 
 use crate::harness::Bench;
 use crate::state::Sample;
@@ -48,6 +52,12 @@ pub(crate) fn run(bench: &Bench) {
     for (name, pages) in [("packed-churn/2m", disk::LARGE), ("packed-churn/64k", disk::SMALL)] {
         bench.on_gpu(name, |gpu| packed::after_churn(bench, name, gpu, pages, &sample()?));
     }
+    bench.on_gpu("restore-shared", |gpu| service::restore(gpu, &sample()?));
+    bench.on_gpu("restore-shared/two-ranks-one-card", |gpu| {
+        service::two_ranks(bench, gpu, &sample()?)
+    });
+    bench.on_gpu("restore-after-restart", |gpu| service::after_restart(gpu, &sample()?));
+    bench.on_cpu("lookup-shared", || service::lookup(bench));
     bench.on_cpu("packed-capacity", || capacity::full_host(&sample()?));
     bench.on_cpu("spill-disk", || disk::spill(bench, "spill-disk", disk::LARGE));
     bench.on_cpu("spill-disk/small", || disk::spill(bench, "spill-disk/small", disk::SMALL));

@@ -11,6 +11,9 @@ mod transport;
 mod wait;
 
 fn main() -> anyhow::Result<()> {
+    if let Some(finished) = cache::play_role() {
+        return finished;
+    }
     let bench = harness::Bench::from_arguments();
     pinned::run(&bench);
     packing::run(&bench);

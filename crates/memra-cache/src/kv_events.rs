@@ -75,7 +75,10 @@ enum Event<'a> {
         #[serde(skip_serializing_if = "Option::is_none")]
         cache_salt: Option<String>,
     },
-    BlockRemoved { block_hashes: [u64; 1], medium: &'static str },
+    BlockRemoved {
+        block_hashes: [u64; 1],
+        medium: &'static str,
+    },
     AllBlocksCleared,
 }
 
@@ -104,13 +107,15 @@ impl KvEvents {
             Change::Removed => self.removed(event),
             Change::Stored { .. } => self.stored(event),
         }));
-        let seconds = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default().as_secs_f64();
+        let seconds =
+            SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default().as_secs_f64();
         let encode = || rmp_serde::to_vec_named(&(seconds, &batch, self.data_parallel_rank));
         (!batch.is_empty()).then(|| encode().expect("MessagePack can hold every field"))
     }
 
     fn stored<'a>(&mut self, event: &'a CacheEvent) -> Option<Event<'a>> {
-        let Change::Stored { parent, tokens, checkpoint: false, bound, bindings } = &event.change else {
+        let Change::Stored { parent, tokens, checkpoint: false, bound, bindings } = &event.change
+        else {
             return None;
         };
         let (parent_block_hash, start, context) = match parent {
@@ -118,14 +123,17 @@ impl KvEvents {
                 let parent = self.blocks.get(id)?;
                 (Some(parent.hash), parent.start + self.page_tokens, parent.context.clone())
             }
-            Parent::Scope { tenant, namespace, .. } => (None, 0, Context::of(tenant, namespace).into()),
+            Parent::Scope { tenant, namespace, .. } => {
+                (None, 0, Context::of(tenant, namespace).into())
+            }
         };
         if *bound && bindings.is_empty() && !self.blocks.contains_key(&event.id) {
             return None;
         }
         let end = start + self.page_tokens;
         let (hash, token_ids) = if self.has_digest_keys {
-            let [high, low] = [2, 1].map(|back| u64::from(tokens[DIGEST_WORDS - back].swap_bytes()));
+            let [high, low] =
+                [2, 1].map(|back| u64::from(tokens[DIGEST_WORDS - back].swap_bytes()));
             (high << 32 | low, &[][..])
         } else {
             (event.id, &tokens[..self.page_tokens])
@@ -155,17 +163,20 @@ impl KvEvents {
 
     fn removed(&mut self, event: &CacheEvent) -> Option<Event<'static>> {
         let block = self.blocks.get_mut(&event.id)?;
-        let (hash, was_announced) = (block.hash, std::mem::take(&mut block.tiers[event.tier as usize]));
+        let (hash, was_announced) =
+            (block.hash, std::mem::take(&mut block.tiers[event.tier as usize]));
         if !block.tiers.contains(&true) {
             self.blocks.remove(&event.id);
         }
-        was_announced.then_some(Event::BlockRemoved { block_hashes: [hash], medium: medium(event.tier) })
+        was_announced
+            .then_some(Event::BlockRemoved { block_hashes: [hash], medium: medium(event.tier) })
     }
 }
 
 impl Context {
     fn of(tenant: &str, namespace: &str) -> Self {
-        let salt = if namespace.is_empty() { tenant.to_owned() } else { format!("{tenant}/{namespace}") };
+        let salt =
+            if namespace.is_empty() { tenant.to_owned() } else { format!("{tenant}/{namespace}") };
         Self { salt: (!salt.is_empty()).then_some(salt), bindings: Vec::new() }
     }
 

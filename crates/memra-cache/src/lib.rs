@@ -55,3 +55,8 @@ pub use {memra_core, memra_pinned, memra_tensor};
 #[cfg(all(doctest, feature = "testing"))]
 #[doc = include_str!("../../../docs/engine-guide.md")]
 struct EngineGuide;
+
+/// Likewise for the shared cache's page.
+#[cfg(all(doctest, feature = "service", feature = "testing"))]
+#[doc = include_str!("../../../docs/shared-cache.md")]
+struct SharedCacheGuide;

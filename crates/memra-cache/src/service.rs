@@ -31,10 +31,9 @@
 //!
 //! // In each rank's, once the prefill is queued:
 //! let rank = Rank::connect(&socket, &layout, 0, wait)?;
-//! # let stream = gpu.create_stream()?;
-//! # let mut kv = Root::zeros(&stream, DType::BF16, [48, 128])?;
+//! let (stream, mut kv) = (gpu.stream()?, Root::alloc(&gpu, 48 * 256)?);
 //! let mut state = State::new(&layout);
-//! state.bind(0, kv.view_mut())?;
+//! state.bind(0, kv.view_mut(DType::BF16, &[48, 128])?)?;
 //! rank.store(job, &state, &stream)?;
 //! assert_eq!(stored.wait()?.tokens(), 32);
 //!

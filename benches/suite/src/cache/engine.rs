@@ -1,7 +1,9 @@
 //! An engine's memory, with random or given state in shuffled blocks.
 
 use anyhow::{Result, ensure};
-use memra_cache::{Arrangement, Attention, Builder, Cache, Layout, Model, Scope, State, Tier};
+use memra_cache::{
+    Arrangement, Attention, Builder, Cache, Layout, Model, Place, Scope, State, Tier,
+};
 use memra_core::{DType, Device, Stream};
 use memra_tensor::{Root, ViewMut};
 
@@ -125,6 +127,20 @@ impl Engine {
         let hit = restored.tokens_from(tier);
         ensure!(hit == self.prompt.len() - 1, "only {hit} tokens came from the {tier} tier");
         Ok(())
+    }
+
+    /// Gives `copy` this memory, as that of one `rank` of a shared cache's `layout`.
+    pub(super) fn as_rank<T>(
+        &mut self,
+        layout: &Layout,
+        rank: usize,
+        copy: impl FnOnce(Place<'_>, &Stream) -> memra_cache::Result<T>,
+    ) -> Result<T> {
+        let mut state = State::new(layout);
+        for (plane, view) in layout.planes_of(rank).zip(views(&self.layout, &mut self.planes)?) {
+            state.bind_as(plane, view, Arrangement::Blocks)?;
+        }
+        Ok(copy(state.blocks(&self.table), &self.stream)?)
     }
 
     /// Like [`restore`](Self::restore), a layer at a time.

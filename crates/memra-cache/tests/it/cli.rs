@@ -5,13 +5,14 @@ use std::process::{Command, Output};
 
 use serde_json::Value;
 
-fn run(arguments: &str) -> Output {
+pub(crate) fn command() -> Command {
     let bundled =
         std::env::var_os("MEMRA_BIN_DIR").map(|folder| Path::new(&folder).join("memra-cache"));
     Command::new(bundled.unwrap_or(env!("CARGO_BIN_EXE_memra-cache").into()))
-        .args(arguments.split(' '))
-        .output()
-        .unwrap()
+}
+
+fn run(arguments: &str) -> Output {
+    command().args(arguments.split(' ')).output().unwrap()
 }
 
 fn json(arguments: &str) -> Vec<Value> {

@@ -16,6 +16,9 @@ mod guards;
 mod handoff;
 mod hints;
 mod index;
+mod keys;
+#[cfg(feature = "cli")]
+mod kv_events;
 mod lifetimes;
 mod loads;
 mod model;
@@ -32,6 +35,8 @@ mod redis;
 mod remote;
 mod scheduling;
 mod scopes;
+#[cfg(feature = "cli")]
+mod service;
 mod shards;
 mod sharing;
 mod stress;

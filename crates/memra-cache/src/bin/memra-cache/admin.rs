@@ -65,9 +65,13 @@ pub(crate) fn status(options: &StatusOptions, out: &mut impl Write) -> Result<()
     let Some(layout) = layout else {
         return Ok(writeln!(out, "Running. No engine has connected yet.")?);
     };
-    let (planes, ranks, page_tokens) = (layout.planes().len(), layout.ranks(), layout.page_tokens());
+    let (planes, ranks, page_tokens) =
+        (layout.planes().len(), layout.ranks(), layout.page_tokens());
     let page_bytes = bytes(layout.page_bytes());
-    writeln!(out, "layout   planes: {planes}, ranks: {ranks}, pages of {page_tokens} tokens and {page_bytes}")?;
+    writeln!(
+        out,
+        "layout   planes: {planes}, ranks: {ranks}, pages of {page_tokens} tokens and {page_bytes}"
+    )?;
     let hit_tokens = TIERS.iter().map(|&tier| stats.tier(tier).hit_tokens).sum();
     writeln!(
         out,
@@ -80,9 +84,19 @@ pub(crate) fn status(options: &StatusOptions, out: &mut impl Write) -> Result<()
         let contents = match tier.capacity_bytes {
             0 if tier.written_bytes + tier.hit_tokens + tier.errors == 0 => continue,
             0 => format!("{} written", bytes(tier.written_bytes)),
-            all => format!("{} of {} used, {} leased", bytes(tier.used_bytes), bytes(all), bytes(tier.leased_bytes)),
+            all => format!(
+                "{} of {} used, {} leased",
+                bytes(tier.used_bytes),
+                bytes(all),
+                bytes(tier.leased_bytes)
+            ),
         };
-        writeln!(out, "{name:<8} {contents}, {} tokens restored, errors: {}", count(tier.hit_tokens), count(tier.errors))?;
+        writeln!(
+            out,
+            "{name:<8} {contents}, {} tokens restored, errors: {}",
+            count(tier.hit_tokens),
+            count(tier.errors)
+        )?;
     }
     Ok(writeln!(out, "damaged  {} entries failed their check", count(stats.checksum_failures))?)
 }

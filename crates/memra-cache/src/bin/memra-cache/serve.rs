@@ -38,7 +38,11 @@ pub(crate) fn run(Options { config, flags }: Options) -> Result<()> {
     // A second signal ends the process at once, for a flush that takes too long.
     let should_stop = Arc::new(AtomicBool::new(false));
     for signal in [SIGTERM, SIGINT] {
-        signal_hook::flag::register_conditional_shutdown(signal, 128 + signal, should_stop.clone())?;
+        signal_hook::flag::register_conditional_shutdown(
+            signal,
+            128 + signal,
+            should_stop.clone(),
+        )?;
         signal_hook::flag::register(signal, should_stop.clone())?;
     }
     let mut builder = Owner::builder(&socket, host).configure(tiers(settings.clone())?);
@@ -59,14 +63,25 @@ pub(crate) fn run(Options { config, flags }: Options) -> Result<()> {
 
 /// Checks what can be checked before an engine has given its layout.
 fn tiers(settings: Settings) -> Result<impl FnMut(Builder) -> memra_cache::Result<Builder>> {
-    let Settings { disk, disk_size, disk_writes_per_day, remote, policy, tenant_share, no_packing, .. } = settings;
+    let Settings {
+        disk,
+        disk_size,
+        disk_writes_per_day,
+        remote,
+        policy,
+        tenant_share,
+        no_packing,
+        ..
+    } = settings;
     ensure!(disk.is_some() == disk_size.is_some(), "--disk and --disk-size go together");
     ensure!(disk.is_some() || disk_writes_per_day.is_none(), "--disk-writes-per-day needs --disk");
     if let Some(folder) = &disk {
         ensure!(!folder.exists() || folder.is_dir(), "{} is not a folder", folder.display());
     }
     remote.as_deref().map(RedisStore::new).transpose()?;
-    let eviction = policy.map(|policy| policy.eviction().context("only `plan` can run that policy")).transpose()?;
+    let eviction = policy
+        .map(|policy| policy.eviction().context("only `plan` can run that policy"))
+        .transpose()?;
     let share = tenant_share.unwrap_or(1.0);
     ensure!((0.0..=1.0).contains(&share), "--tenant-share is from 0 to 1, not {share}");
 

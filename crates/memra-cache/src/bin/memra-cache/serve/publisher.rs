@@ -39,12 +39,18 @@ struct Publisher {
 pub(super) fn start(socket: &Path, settings: &Settings) -> Result<()> {
     let Settings { events, events_topic, events_replay, .. } = settings;
     let Some(endpoint) = events else {
-        ensure!(events_topic.is_none() && events_replay.is_none(), "--events-topic and --events-replay need --events");
+        ensure!(
+            events_topic.is_none() && events_replay.is_none(),
+            "--events-topic and --events-replay need --events"
+        );
         return Ok(());
     };
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     let subscribers = runtime.block_on(bind("events", endpoint))?;
-    let replays = events_replay.as_ref().map(|endpoint| runtime.block_on(bind("replays", endpoint))).transpose()?;
+    let replays = events_replay
+        .as_ref()
+        .map(|endpoint| runtime.block_on(bind("replays", endpoint)))
+        .transpose()?;
     let publisher = Publisher {
         socket: socket.to_owned(),
         admin: Admin::connect(socket, Duration::ZERO)?,
@@ -55,14 +61,19 @@ pub(super) fn start(socket: &Path, settings: &Settings) -> Result<()> {
         kept_bytes: 0,
         next: 0,
     };
-    std::thread::Builder::new().name("memra-events".into()).spawn(move || runtime.block_on(publisher.run(replays)))?;
+    std::thread::Builder::new()
+        .name("memra-events".into())
+        .spawn(move || runtime.block_on(publisher.run(replays)))?;
     Ok(())
 }
 
 async fn bind<S: Socket>(what: &str, endpoint: &str) -> Result<S> {
     let mut socket = S::new();
     let bound = socket.bind(&endpoint.replace("://*:", "://0.0.0.0:")).await;
-    tracing::info!("{what} are at {}", bound.with_context(|| format!("cannot listen at {endpoint}"))?);
+    tracing::info!(
+        "{what} are at {}",
+        bound.with_context(|| format!("cannot listen at {endpoint}"))?
+    );
     Ok(socket)
 }
 
@@ -78,7 +89,9 @@ impl Publisher {
                 continue;
             };
             if let Ok(Ok(request)) = timeout(INTERVAL, replays.recv()).await
-                && let Err(error) = timeout(PATIENCE, self.replay(replays, request)).await.unwrap_or_else(|late| Err(late.into()))
+                && let Err(error) = timeout(PATIENCE, self.replay(replays, request))
+                    .await
+                    .unwrap_or_else(|late| Err(late.into()))
             {
                 tracing::warn!(%error, "a replay of events failed");
             }
@@ -104,7 +117,8 @@ impl Publisher {
         let [router, _, first] = &request.into_vec()[..] else {
             anyhow::bail!("a request must be an empty frame and a sequence number");
         };
-        let mut first = u64::from_be_bytes(first[..].try_into().context("a sequence number has 8 bytes")?);
+        let mut first =
+            u64::from_be_bytes(first[..].try_into().context("a sequence number has 8 bytes")?);
         if first < self.next - self.kept.len() as u64 {
             // A new client's first events are a snapshot.
             (self.admin, first) = (Admin::connect(&self.socket, Duration::ZERO)?, self.next);
@@ -112,7 +126,9 @@ impl Publisher {
         }
         let numbered = (self.next - self.kept.len() as u64..).zip(&self.kept);
         for (number, batch) in numbered.skip_while(|(number, _)| *number < first) {
-            replays.send(message([router, &[], self.topic.as_bytes(), &number.to_be_bytes(), batch])).await?;
+            replays
+                .send(message([router, &[], self.topic.as_bytes(), &number.to_be_bytes(), batch]))
+                .await?;
         }
         Ok(replays.send(message([router, &[], &[], &(-1i64).to_be_bytes(), &[]])).await?)
     }

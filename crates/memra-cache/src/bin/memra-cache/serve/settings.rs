@@ -137,7 +137,9 @@ impl FromStr for Address {
     fn from_str(text: &str) -> Result<Self, String> {
         let on_loopback = text.parse().map(|port: u16| (Ipv4Addr::LOCALHOST, port).into());
         let address = on_loopback.or_else(|_| text.parse());
-        address.map(Self).map_err(|_| format!("`{text}` is not a port, or an address such as 0.0.0.0:9400"))
+        address
+            .map(Self)
+            .map_err(|_| format!("`{text}` is not a port, or an address such as 0.0.0.0:9400"))
     }
 }
 
