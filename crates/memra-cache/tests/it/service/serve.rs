@@ -79,7 +79,7 @@ fn a_mistake_in_the_settings_is_named_at_once() {
         ("hots = '1MiB'", "unknown field `hots`"),
         ("host = '1 MiBs'", "not a size"),
         ("host = -1", "whole number"),
-        ("host = '7PiB'", "memory"),
+        ("host = '7PiB'", "cannot pin"),
         ("host = '1MiB'\ndisk = 'kv'", "--disk-size"),
         ("host = '1MiB'\nremote = 'cache:6379'", "redis://"),
         ("host = '1MiB'\ntimeout = 0", "timeout"),
