@@ -76,6 +76,8 @@ impl Cache {
     ///
     /// It blocks until the disk has forgotten. In the remote tier the values become unreachable for
     /// every machine, and then expire. After an error, call it again.
+    ///
+    /// A request that is still running, and has not stored yet, may store its prompt afterwards.
     pub fn purge(&self, tenant: &str) -> Result<()> {
         self.runtime.purge(Some(tenant))
     }

@@ -189,6 +189,9 @@ impl<'a> Place<'a> {
     /// other requests are reading. A restore then writes none of them, and reads no page that lies
     /// among them. [`Restored::tokens`](crate::Restored::tokens) still counts from the first token.
     ///
+    /// State planes and windows are the hit's whatever `tokens` is. So after a restore that failed, the
+    /// engine still has its own rows, and must take its own checkpoint at `tokens` again.
+    ///
     /// It makes no difference to a store. A cache that is built on a pool refuses it.
     pub fn after(self, tokens: usize) -> Self {
         Self { start: tokens, ..self }

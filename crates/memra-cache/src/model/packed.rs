@@ -42,7 +42,7 @@ impl Packed {
 
     /// The true sizes of a reserved entry, which are the next of those that a transfer reported.
     pub(crate) fn settled(&self, reported: &mut impl Iterator<Item = u64>) -> Self {
-        let fit = |(&most, size): (&u64, u64)| size.next_multiple_of(16).clamp(16, most);
+        let fit = |(&most, size): (&u64, u64)| size.min(most).next_multiple_of(16).clamp(16, most);
         self.sizes.iter().zip(reported).map(fit).collect()
     }
 }

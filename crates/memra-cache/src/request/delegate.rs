@@ -10,8 +10,8 @@ use super::restore::Landing;
 use super::store::{Draft, Origin, Outcome};
 use super::{Lease, Restored, Runtime, Stored};
 use crate::error::{Error, Result};
-use crate::index::Entry;
-use crate::model::Checkpoint;
+use crate::index::{Entry, Index, NodeId, NodeRef};
+use crate::model::{Checkpoint, Prompt};
 
 /// A hit that stays in its frames until this is dropped.
 pub(crate) struct DelegatedRestore {
@@ -51,6 +51,9 @@ impl Lease {
             runtime.tiers.lock().count(|counters| counters.refusals.unverified += 1);
             return Err(Error::Unverified);
         }
+        if self.has_lost_a_store() {
+            self.cursor = None;
+        }
         if self.cursor.is_none() {
             self.cut(usize::MAX);
             self.cursor = Some(Cursor::after(self, &mut runtime.tiers.lock(), self.hit.pages));
@@ -77,6 +80,38 @@ impl Lease {
         }
         Ok(Some(store))
     }
+
+    /// Whether pages after its hit were dropped, as those of an abandoned store are. Unlike a purge or
+    /// a damaged hit, that casts no doubt on the request's own state, so it may store them again.
+    fn has_lost_a_store(&self) -> bool {
+        let cursor = self.cursor.as_ref().filter(|cursor| cursor.clears.is_some());
+        let Some(last) = cursor.and_then(|cursor| Some(cursor.pin.as_ref()?.node())) else {
+            return false;
+        };
+        let index = self.runtime.tiers.lock();
+        index
+            .last_live(last)
+            .is_some_and(|live| live != last && index.depth(live) >= self.hit.pages)
+    }
+}
+
+impl Runtime {
+    /// The pages of `prompt` that stores have yet to write.
+    pub(crate) fn unwritten_pages(&self, prompt: &Prompt<'_>) -> Vec<NodeRef> {
+        let mut index = self.tiers.lock();
+        let Ok(root) = index.pin_root(&prompt.scope.owner) else { return Vec::new() };
+        let last = index.descend(root, prompt, usize::MAX);
+        let pages = unwritten(&index, last).map(|page| index.reference(page)).collect();
+        index.unpin(root);
+        pages
+    }
+}
+
+/// Those from `last` back to the start of its prompt.
+fn unwritten(index: &Index, last: NodeId) -> impl Iterator<Item = NodeId> {
+    let is_unwritten =
+        |&id: &NodeId| index.is_live(id) && !index.is_ready(id) && !index.is_loading(id);
+    index.ancestors(last).filter(is_unwritten)
 }
 
 impl DelegatedRestore {
@@ -105,7 +140,14 @@ impl DelegatedStore {
     pub(crate) fn publish(self, checksums: &[Checksum], sizes: Vec<u64>) -> Stored {
         let Self { runtime, draft } = self;
         draft.shrink(&runtime.tiers, &mut sizes.into_iter());
-        draft.publish(&runtime.tiers, &runtime.spillers, checksums)
+        // Pages that follow another store's cannot be hit until that one has landed too.
+        let index = runtime.tiers.lock();
+        let first = draft.fresh.first().and_then(|first| index.resolve(first.node));
+        let gap = first.and_then(|first| unwritten(&index, first).skip(1).last());
+        let written = gap.map(|gap| (index.depth(gap) - 1) * runtime.rules.page_tokens);
+        drop(index);
+        let stored = draft.publish(&runtime.tiers, &runtime.spillers, checksums);
+        written.map_or(stored, |tokens| stored.only(tokens))
     }
 
     /// Takes the entries out of the cache, so that another store can add them.

@@ -33,6 +33,11 @@ pub struct Stored {
 }
 
 impl Stored {
+    #[cfg(feature = "service")]
+    pub(super) fn only(self, tokens: usize) -> Self {
+        Self { tokens: self.tokens.min(tokens), checkpoint: false, ..self }
+    }
+
     /// How many of the tokens the cache now covers. It is fewer than were offered if the last page
     /// is partial or room ran out.
     pub fn tokens(&self) -> usize {

@@ -4,6 +4,7 @@ mod metrics;
 mod publisher;
 mod settings;
 
+use std::os::unix::fs::DirBuilderExt;
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -31,7 +32,9 @@ pub(crate) struct Options {
 
 pub(crate) fn run(Options { config, flags }: Options) -> Result<()> {
     let settings = flags.or(config.as_deref().map(Settings::read).transpose()?.unwrap_or_default());
-    let socket = settings.socket.clone().context("give a socket to listen at, with --socket")?;
+    let socket =
+        settings.socket.clone().or_else(|| std::env::var_os("MEMRA_SOCKET").map(PathBuf::from));
+    let socket = socket.context("give a socket to listen at, with --socket")?;
     let host = settings.host.context("give the size of the host tier, with --host")?.0;
     tracing_subscriber::fmt().with_writer(std::io::stderr).with_target(false).init();
 
@@ -76,7 +79,9 @@ fn tiers(settings: Settings) -> Result<impl FnMut(Builder) -> memra_cache::Resul
     ensure!(disk.is_some() == disk_size.is_some(), "--disk and --disk-size go together");
     ensure!(disk.is_some() || disk_writes_per_day.is_none(), "--disk-writes-per-day needs --disk");
     if let Some(folder) = &disk {
-        ensure!(!folder.exists() || folder.is_dir(), "{} is not a folder", folder.display());
+        let mut private = std::fs::DirBuilder::new();
+        let created = private.recursive(true).mode(0o700).create(folder);
+        created.with_context(|| format!("cannot create {}", folder.display()))?;
     }
     remote.as_deref().map(RedisStore::new).transpose()?;
     let eviction = policy

@@ -21,10 +21,8 @@ use crate::service::protocol::{
 use crate::{Error, Result};
 
 /// The longest that a client waits for a reply that should come at once.
-const MOST_PATIENCE: Duration = Duration::from_secs(5);
-/// The first client's welcome waits for the disk tier to be opened.
-const WELCOME_PATIENCE: Duration = Duration::from_secs(300);
-/// The owner is given up on after this many unanswered pings, which take the client's patience.
+pub(super) const MOST_PATIENCE: Duration = Duration::from_secs(5);
+/// A client pings this many times within its patience, and gives up if none is answered.
 const PINGS: u32 = 4;
 /// How often a thread that waits looks whether it is still wanted.
 pub(super) const TICK: Duration = Duration::from_millis(20);
@@ -55,15 +53,13 @@ impl Connection {
         let process = pidfd_open(getpid(), PidfdFlags::empty()).ok();
         write(&socket, 1, &encode(hello), process.as_ref().map(AsFd::as_fd))?;
 
-        let (mut inbox, start) = (Inbox::new(usize::MAX), Instant::now());
+        let mut inbox = Inbox::new(usize::MAX);
         let welcome: Welcome = loop {
             wait_until_readable(&socket, TICK);
             inbox.fill(&socket)?;
             match inbox.next()? {
                 Some((_, body)) => break decode_reply(body)?,
-                None if gives_up() || start.elapsed() > WELCOME_PATIENCE => {
-                    return Err(Error::Disconnected);
-                }
+                None if gives_up() => return Err(Error::Disconnected),
                 None => {}
             }
         };

@@ -133,6 +133,15 @@ impl Lease {
         self.status
     }
 
+    /// Like [`wait`](Self::wait), on any executor. Dropping the future cancels nothing.
+    pub async fn loaded(&mut self) -> LoadStatus {
+        while let Some(loaded) = &mut self.loaded {
+            let hit = loaded.arrival().await;
+            self.update(hit);
+        }
+        self.status
+    }
+
     /// Cuts the lease to its longest hit of at most `tokens`, and returns that length.
     pub fn truncate(&mut self, tokens: usize) -> usize {
         let hit = self.held().and_then(|(connection, number)| {
@@ -158,8 +167,11 @@ impl Lease {
     }
 
     /// Makes the job that stores the whole pages of `tokens` that the cache lacks, as many as fit.
-    /// It gives `None` if there is nothing to copy. The entries show once every
-    /// [rank](super::Rank::store) has stored its part.
+    /// The entries show once every [rank](super::Rank::store) has stored its part. If the job fails,
+    /// a later store makes up for it.
+    ///
+    /// It gives `None` if there is nothing to copy: the pages are cached or being stored, there is no
+    /// room, or the request's state has been purged.
     ///
     /// `tokens` must go on from the hit, and from what the lease has stored. A lease whose restore
     /// has not verified whole is refused: look the prompt up again once it has been recomputed.

@@ -12,7 +12,7 @@ use std::time::{Duration, Instant};
 use flume::{Receiver, RecvTimeoutError, Sender};
 use parking_lot::Mutex;
 
-use super::connection::{Connection, TICK};
+use super::connection::{Connection, MOST_PATIENCE, TICK};
 use crate::service::protocol::{Hello, Inbox, Welcome};
 use crate::{Error, Result};
 
@@ -72,7 +72,7 @@ impl<T: Send + Sync + 'static> Link<T> {
         let (mut keeper, start) =
             (Keeper { common: common.clone(), path, hello, attach }, Instant::now());
         let opened = loop {
-            match keeper.open() {
+            match keeper.open(|| start.elapsed() > wait.max(MOST_PATIENCE)) {
                 Err(error) if is_absence(&error) && start.elapsed() < wait => thread::sleep(TICK),
                 opened => break opened?,
             }
@@ -114,9 +114,9 @@ impl<T> Keeper<T> {
         self.common.is_dropped.load(Ordering::SeqCst)
     }
 
-    fn open(&mut self) -> Result<Opened> {
-        let (connection, mut inbox) =
-            Connection::open(&self.path, &self.hello, || self.is_dropped())?;
+    fn open(&mut self, gives_up: impl Fn() -> bool) -> Result<Opened> {
+        let gives_up = || gives_up() || self.is_dropped();
+        let (connection, mut inbox) = Connection::open(&self.path, &self.hello, gives_up)?;
         let attachment = (self.attach)(&connection.welcome, inbox.file.take())?;
         let (connection, (_in_use, in_use)) = (Arc::new(connection), flume::bounded(0));
         let attached = Attached { connection: connection.clone(), attachment, _in_use };
@@ -129,10 +129,6 @@ impl<T> Keeper<T> {
         while let Some(Opened { connection, inbox, in_use }) = next.filter(|_| !self.is_dropped()) {
             connection.serve(inbox);
             self.common.current.lock().take();
-            if self.is_dropped() {
-                return;
-            }
-            tracing::warn!(socket = %self.path.display(), "the shared cache's owner is not answering");
             while in_use.recv_timeout(TICK) == Err(RecvTimeoutError::Timeout) {
                 if self.is_dropped() {
                     return;
@@ -141,31 +137,34 @@ impl<T> Keeper<T> {
             self.hello.previous = Some(connection.welcome.session);
             next = self.reopen();
         }
+        // The owner may not have had a rank's last reports, and would keep those frames for it.
+        if self.hello.maps_memory {
+            let farewell = Hello { layout: None, maps_memory: false, ..self.hello };
+            let _ = Connection::open(&self.path, &farewell, || true);
+        }
     }
 
     /// Tries until it succeeds, or the link is dropped.
     fn reopen(&mut self) -> Option<Opened> {
-        let (mut pause, mut has_warned) = (TICK, false);
-        loop {
-            match self.open() {
+        let (mut pause, mut last_failure) = (TICK, String::new());
+        while !self.is_dropped() {
+            match self.open(|| false) {
                 Ok(opened) => {
-                    tracing::info!(socket = %self.path.display(), "reconnected to the shared cache");
+                    tracing::warn!(socket = %self.path.display(), "reconnected to the shared cache");
                     return Some(opened);
                 }
-                Err(error) if is_absence(&error) || has_warned => {}
+                Err(error) if error.to_string() == last_failure => {}
                 Err(error) => {
-                    tracing::warn!(%error, "cannot reconnect to the shared cache");
-                    has_warned = true;
+                    tracing::warn!(%error, "cannot reconnect to the shared cache yet");
+                    last_failure = error.to_string();
                 }
             }
             let resume = Instant::now() + pause;
             while Instant::now() < resume && !self.is_dropped() {
                 thread::sleep(TICK);
             }
-            if self.is_dropped() {
-                return None;
-            }
             pause = (2 * pause).min(LONGEST_PAUSE);
         }
+        None
     }
 }

@@ -47,6 +47,11 @@ impl<T> Pending<T> {
         (self.decode)(&self.reply.recv().map_err(|_| Error::Disconnected)?)
     }
 
+    /// Takes the result, unless the future is dropped first.
+    pub(super) async fn arrival(&mut self) -> Result<T> {
+        (self.decode)(&self.reply.recv_async().await.map_err(|_| Error::Disconnected)?)
+    }
+
     /// Like [`poll`](Self::poll), and blocks for at most `timeout`.
     pub fn wait_timeout(&mut self, timeout: std::time::Duration) -> Option<Result<T>> {
         match self.reply.recv_timeout(timeout) {
@@ -61,8 +66,7 @@ impl<T: 'static> IntoFuture for Pending<T> {
     type Output = Result<T>;
     type IntoFuture = Pin<Box<dyn Future<Output = Result<T>> + Send>>;
 
-    fn into_future(self) -> Self::IntoFuture {
-        let Self { reply, decode } = self;
-        Box::pin(async move { decode(&reply.recv_async().await.map_err(|_| Error::Disconnected)?) })
+    fn into_future(mut self) -> Self::IntoFuture {
+        Box::pin(async move { self.arrival().await })
     }
 }

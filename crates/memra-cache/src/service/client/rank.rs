@@ -39,8 +39,9 @@ pub struct Rank {
 }
 
 impl Rank {
-    /// Connects to the owner at `socket`, and waits at most `wait` for one to start there. Pinning
-    /// the owner's memory then takes time in proportion to its size.
+    /// Connects to the owner at `socket`, and waits at most `wait` for one to start there and open its
+    /// tiers. An owner that is there gets at least five seconds to answer.
+    /// Pinning the owner's memory then takes time in proportion to its size.
     ///
     /// `layout` has the planes of [all ranks](Layout::across_ranks). Those of `rank` must be on one
     /// device, of which up to 256 MiB are taken for [staging](crate::Builder::staging).

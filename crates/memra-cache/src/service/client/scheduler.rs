@@ -21,7 +21,8 @@ pub struct Scheduler {
 }
 
 impl Scheduler {
-    /// Connects to the owner at `socket`, and waits at most `wait` for one to start there.
+    /// Connects to the owner at `socket`, and waits at most `wait` for one to start there and open its
+    /// tiers. An owner that is there gets at least five seconds to answer.
     ///
     /// The owner takes its first client's layout, and refuses any other. Devices are not compared.
     pub fn connect(socket: impl AsRef<Path>, layout: &Layout, wait: Duration) -> Result<Self> {

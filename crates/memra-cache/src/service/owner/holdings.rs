@@ -1,6 +1,5 @@
 //! The shared memory, and the cache that is built in it for the first client's layout.
 
-use std::collections::HashMap;
 use std::os::fd::{AsFd, OwnedFd};
 
 use memra_core::{Device, ErrorKind};
@@ -8,7 +7,7 @@ use memra_pinned::{Arena, Headroom};
 use rustix::fs::{MemfdFlags, SealFlags, fcntl_add_seals, ftruncate, memfd_create};
 
 use crate::service::protocol::{Query, invalid};
-use crate::{Builder, Cache, Error, Layout, Model, Result, Scope};
+use crate::{Builder, Cache, Error, Layout, Result, Scope};
 
 /// By default the cache keeps the events of about this many tokens, and at most [`MOST_EVENTS`].
 const EVENT_TOKENS: usize = 1 << 22;
@@ -22,7 +21,6 @@ pub(super) struct Holdings {
     arena: Arena,
     configure: Configure,
     pub(super) cache: Option<Cache>,
-    scopes: HashMap<Model, Scope>,
 }
 
 impl Holdings {
@@ -37,7 +35,7 @@ impl Holdings {
         // SAFETY: the file's size is sealed. A rank writes only the frames of its store, which this
         // process does not read until the rank has reported, or reuse until it has stopped.
         let arena = unsafe { Arena::share(&Device::cpu(), file.as_fd(), host_bytes) }?;
-        Ok(Self { file, host_bytes, arena, configure, cache: None, scopes: HashMap::new() })
+        Ok(Self { file, host_bytes, arena, configure, cache: None })
     }
 
     /// Builds the cache for the first layout, and refuses any other.
@@ -45,6 +43,13 @@ impl Holdings {
         match &self.cache {
             Some(cache) if cache.layout_digest == layout.digest(false) => Ok(()),
             Some(cache) => Err(other_layout(cache.layout(), layout)),
+            None if layout.page_bytes() > self.host_bytes as u64 => {
+                Err(Error::Configuration(format!(
+                    "a host tier of {} bytes has no room for a page of {}",
+                    self.host_bytes,
+                    layout.page_bytes()
+                )))
+            }
             None => {
                 let events = (EVENT_TOKENS / layout.page_tokens()).min(MOST_EVENTS);
                 let builder = (self.configure)(Cache::builder(layout).events(events))?;
@@ -62,16 +67,12 @@ impl Holdings {
     }
 
     /// The cache, and a query's scope and tokens in it.
-    pub(super) fn resolve(&mut self, query: &Query) -> Result<(&Cache, Scope, Vec<u32>)> {
-        if !self.scopes.contains_key(&query.model) {
-            let cache = self.cache()?;
-            let scope =
-                Scope::first(query.model.clone(), cache.layout_digest, cache.runtime.id.clone());
-            self.scopes.insert(query.model.clone(), scope);
-        }
+    pub(super) fn resolve(&self, query: &Query) -> Result<(&Cache, Scope, Vec<u32>)> {
         let (cache, mut tokens) = (self.cache()?, Vec::new());
         query.tokens.append_to(cache.layout(), &mut tokens)?;
-        Ok((cache, query.scope(&self.scopes[&query.model])?, tokens))
+        let model =
+            Scope::first(query.model.clone(), cache.layout_digest, cache.runtime.id.clone());
+        Ok((cache, query.scope(&model)?, tokens))
     }
 }
 

@@ -1,6 +1,7 @@
 //! Restores and stores that wait for their ranks.
 
-use std::collections::HashMap;
+use std::cell::LazyCell;
+use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -8,13 +9,17 @@ use memra_core::ErrorKind;
 
 use super::peer::{Caller, Peers, reply};
 use super::reports::{Totals, total};
-use crate::index::Entry;
+use crate::index::{Entry, NodeRef};
 use crate::request::{DelegatedRestore, DelegatedStore};
 use crate::service::protocol::{
     CheckpointDescription, Copied, Job, Plan, PlannedEntry, Refusal, encode_reply, invalid,
 };
 use crate::transfer::Way;
 use crate::{Error, Layout, Result};
+
+/// How long a store may keep another scheduler from storing the same pages. A store that takes
+/// another's place gets twice as long as that had, so that slow engines cannot undo each other for ever.
+const FIRST_CLAIM: Duration = Duration::from_secs(1);
 
 pub(super) struct Jobs {
     pub(super) owner: u64,
@@ -36,6 +41,8 @@ struct Open {
     scheduler: Caller,
     ranks: Vec<Progress>,
     made: Instant,
+    /// For a store, how long no other scheduler may displace it.
+    claim: Duration,
 }
 
 enum Progress {
@@ -50,11 +57,17 @@ impl Jobs {
     }
 
     /// The verdict will go to `scheduler`, and to each rank.
-    pub(super) fn add(&mut self, work: Work, layout: &Layout, scheduler: Caller) -> Job {
+    pub(super) fn add(
+        &mut self,
+        work: Work,
+        layout: &Layout,
+        scheduler: Caller,
+        claim: Duration,
+    ) -> Job {
         self.last_serial += 1;
         let job = Job { owner: self.owner, serial: self.last_serial };
         let ranks = (0..layout.ranks()).map(|_| Progress::NotFetched).collect();
-        self.open.insert(job, Open { work, scheduler, ranks, made: Instant::now() });
+        self.open.insert(job, Open { work, scheduler, ranks, made: Instant::now(), claim });
         job
     }
 
@@ -125,6 +138,28 @@ impl Jobs {
 
     fn fail(&mut self, job: Job, error: &Error, peers: &mut Peers) {
         self.open.remove(&job).into_iter().for_each(|open| open.fail(error, peers));
+    }
+
+    /// Fails the overdue stores of schedulers other than `peer` that hold some of its `unwritten`
+    /// pages, so that it can write those itself. Returns the claim that its own store gets.
+    pub(super) fn displace(
+        &mut self,
+        peer: u64,
+        unwritten: impl FnOnce() -> HashSet<NodeRef>,
+        peers: &mut Peers,
+    ) -> Duration {
+        let unwritten = LazyCell::new(unwritten);
+        let in_the_way = self.open.extract_if(|_, open| {
+            open.work.way() == Way::Store
+                && open.scheduler.peer != peer
+                && open.made.elapsed() > open.claim
+                && unwritten.contains(&open.work.entries()[0].node)
+        });
+        in_the_way.fold(FIRST_CLAIM, |claim, (_, open)| {
+            let claim = claim.max(2 * open.claim);
+            open.fail(&gave_up("the store was slow, and another replica has taken it over"), peers);
+            claim
+        })
     }
 
     /// Fails the jobs that `peer` made or is copying.

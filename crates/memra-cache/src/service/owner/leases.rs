@@ -2,12 +2,14 @@
 
 use std::collections::HashMap;
 use std::pin::pin;
+use std::sync::Arc;
 use std::task::Context;
 
 use super::jobs::Work;
 use super::peer::Outbox;
+use crate::model::Prompt;
 use crate::service::protocol::{CheckpointDescription, Hit, Offer, invalid};
-use crate::{Cache, Lease, Result, Scope};
+use crate::{Cache, Layout, Lease, Result, Scope};
 
 #[derive(Default)]
 pub(super) struct Leases {
@@ -20,7 +22,7 @@ struct Held {
     lease: Lease,
     scope: Scope,
     /// The tokens that the client last sent.
-    tokens: Vec<u32>,
+    tokens: Arc<Vec<u32>>,
 }
 
 impl Leases {
@@ -36,7 +38,7 @@ impl Leases {
         tokens: Vec<u32>,
     ) -> Hit {
         let hit = hit_of(&mut lease);
-        self.held.insert(number, Held { lease, scope, tokens });
+        self.held.insert(number, Held { lease, scope, tokens: tokens.into() });
         hit
     }
 
@@ -67,7 +69,7 @@ impl Leases {
         });
     }
 
-    /// The client no longer reads this reply, and needs it only to forget the call.
+    /// Answers a wait that the client has abandoned, so that it can drop that call from its table.
     fn end_wait(&mut self, number: u64, outbox: &mut Outbox) {
         self.waits.remove(&number).into_iter().for_each(|call| outbox.push(call, &[]));
     }
@@ -92,25 +94,38 @@ impl Leases {
         Ok(Work::Restore { restore: Box::new(lease.delegate_restore(start)), start })
     }
 
-    pub(super) fn store(
+    /// Takes the tokens of an `offer`, and gives the whole prompt that the lease is to store.
+    pub(super) fn extend(
         &mut self,
         number: u64,
         cache: &Cache,
-        offer: Offer,
-    ) -> Result<Option<Work>> {
-        let Held { lease, scope, tokens } = self.get(number)?;
+        offer: &Offer,
+    ) -> Result<(Scope, Arc<Vec<u32>>)> {
+        let Held { scope, tokens, .. } = self.get(number)?;
         if offer.unchanged > tokens.len() {
             return Err(invalid("a store goes on from tokens that were never sent"));
         }
-        tokens.truncate(offer.unchanged);
-        offer.rest.append_to(cache.layout(), tokens)?;
-        let tail = cache.runtime.prompt(scope, tokens)?.tail();
-        if offer.checkpoint.as_ref().is_some_and(|checkpoint| checkpoint.tokens != tail) {
+        Arc::make_mut(tokens).truncate(offer.unchanged);
+        offer.rest.append_to(cache.layout(), Arc::make_mut(tokens))?;
+        Ok((scope.clone(), tokens.clone()))
+    }
+
+    pub(super) fn store(
+        &mut self,
+        number: u64,
+        layout: &Layout,
+        prompt: &Prompt<'_>,
+        offer: Offer,
+    ) -> Result<Option<Work>> {
+        if offer.checkpoint.as_ref().is_some_and(|checkpoint| checkpoint.tokens != prompt.tail()) {
             return Err(invalid("a checkpoint is not at the end of its tokens"));
         }
-        let checkpoint =
-            offer.checkpoint.map(|checkpoint| checkpoint.build(cache.layout())).transpose()?;
-        let store = lease.delegate_store(tokens, checkpoint, offer.reply_tokens)?;
+        let checkpoint = offer.checkpoint.map(|checkpoint| checkpoint.build(layout)).transpose()?;
+        let store = self.get(number)?.lease.delegate_store(
+            prompt.tokens,
+            checkpoint,
+            offer.reply_tokens,
+        )?;
         Ok(store.map(|store| Work::Store(store.into())))
     }
 }

@@ -1,5 +1,7 @@
 //! What the owner does for each of a client's messages.
 
+use std::time::Duration;
+
 use serde::Serialize;
 
 use super::peer::{Caller, reply};
@@ -93,26 +95,34 @@ impl Server {
     fn answer_for_lease(&mut self, caller: Caller, number: u64, request: LeaseRequest) -> Answer {
         let cache = self.holdings.cache()?;
         let peer = self.peers.get_mut(&caller.peer).ok_or(Error::Disconnected)?;
-        let (work, call) = match request {
+        match request {
             LeaseRequest::Wait => {
                 self.waker.wake_by_ref();
-                return peer.leases.wait(number, caller.call).map(|()| None);
+                peer.leases.wait(number, caller.call).map(|()| None)
             }
             LeaseRequest::Truncate(tokens) => {
-                return now(peer.leases.truncate(number, tokens, &mut peer.outbox)?);
+                now(peer.leases.truncate(number, tokens, &mut peer.outbox)?)
             }
             LeaseRequest::Release => {
                 peer.leases.release(number, &mut peer.outbox);
-                return now(());
+                now(())
             }
             LeaseRequest::Restore { start, verdict } => {
-                (Some(peer.leases.restore(number, start)?), verdict)
+                let (work, scheduler) =
+                    (peer.leases.restore(number, start)?, Caller { call: verdict, ..caller });
+                now(Some(self.jobs.add(work, cache.layout(), scheduler, Duration::ZERO)))
             }
             LeaseRequest::Store { offer, verdict } => {
-                (peer.leases.store(number, cache, offer)?, verdict)
+                let (scope, tokens) = peer.leases.extend(number, cache, &offer)?;
+                let (prompt, scheduler) =
+                    (cache.runtime.prompt(&scope, &tokens)?, Caller { call: verdict, ..caller });
+                let unwritten = || cache.runtime.unwritten_pages(&prompt).into_iter().collect();
+                let claim = self.jobs.displace(caller.peer, unwritten, &mut self.peers);
+                let peer = self.peers.get_mut(&caller.peer).ok_or(Error::Disconnected)?;
+                let work = peer.leases.store(number, cache.layout(), &prompt, offer)?;
+                now(work.map(|work| self.jobs.add(work, cache.layout(), scheduler, claim)))
             }
-        };
-        now(work.map(|work| self.jobs.add(work, cache.layout(), Caller { call, ..caller })))
+        }
     }
 
     /// Replies with `result` once it is ready.

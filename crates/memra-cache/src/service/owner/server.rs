@@ -16,7 +16,7 @@ use super::holdings::Holdings;
 use super::jobs::Jobs;
 use super::listener::Listener;
 use super::peer::{Caller, Peer, Peers, reply};
-use super::writers::LostWriter;
+use super::writers::{LostWriter, has_exited};
 use crate::service::protocol::decode;
 use crate::{Cache, Error, Result};
 
@@ -36,7 +36,7 @@ pub(super) struct Server {
     /// The threads of calls that block.
     pub(super) workers: Vec<JoinHandle<()>>,
     bell: Arc<Bell>,
-    /// Has the deferred replies and the leases' loads looked at again.
+    /// Rings the bell, after which the loop polls the deferred replies and the leases that are loading.
     pub(super) waker: Waker,
     pub(super) timeout: Duration,
     /// Cleared until the next tick when a client cannot be accepted, as for want of descriptors.
@@ -167,6 +167,8 @@ impl Server {
         self.close_where(|peer| {
             peer.last_heard.elapsed() > timeout && !(peer.has_greeted && peer.leases.is_empty())
         });
+        // A forked child may keep a dead client's socket open.
+        self.close_where(|peer| peer.process.as_ref().is_some_and(has_exited));
         self.lost_writers.retain_mut(|writer| !writer.has_stopped(timeout));
         self.workers.retain(|worker| !worker.is_finished());
         self.is_accepting = true;

@@ -42,7 +42,7 @@ impl LostWriter {
     /// Whether it can write no more. `grace` is how long a copy may outlast its socket.
     pub(super) fn has_stopped(&mut self, grace: Duration) -> bool {
         match &self.sign {
-            Sign::Pidfd(process) => is_signalled(process, PollFlags::IN),
+            Sign::Pidfd(process) => has_exited(process),
             Sign::Socket(socket) => {
                 if is_signalled(socket, PollFlags::HUP) {
                     self.sign = Sign::Time(Instant::now() + grace);
@@ -52,6 +52,10 @@ impl LostWriter {
             Sign::Time(time) => Instant::now() >= *time,
         }
     }
+}
+
+pub(super) fn has_exited(pidfd: &OwnedFd) -> bool {
+    is_signalled(pidfd, PollFlags::IN)
 }
 
 fn is_signalled(file: &OwnedFd, flag: PollFlags) -> bool {

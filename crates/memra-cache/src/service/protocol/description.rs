@@ -46,6 +46,11 @@ impl LayoutDescription {
                 ranks.start
             )));
         }
+        let has_planes =
+            |rank: &usize| layout.shard_ranks().iter().any(|ranks| ranks.contains(rank));
+        if let Some(rank) = (0..layout.ranks()).find(|rank| !has_planes(rank)) {
+            return Err(Error::Configuration(format!("rank {rank} has no plane in this layout")));
+        }
         let plane = |plane: &Plane| PlaneDescription {
             name: plane.name.clone(),
             dtype: plane.dtype.name().into(),

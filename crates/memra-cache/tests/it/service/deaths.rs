@@ -10,7 +10,7 @@ use std::sync::mpsc;
 use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
-use memra_cache::service::{Job, Scheduler};
+use memra_cache::service::{Admin, Job, Scheduler};
 use memra_cache::{Error, Result};
 use memra_core::Device;
 use memra_core::testing::Simulator;
@@ -122,6 +122,13 @@ fn kill_at_random(kills: u32, on_gpu: bool) {
             0
         );
         let role = kill as usize % 4;
+        // The owner's death would hide a leak, so first every client goes and is accounted for.
+        if kill % 20 == 19 {
+            processes[..3].iter_mut().for_each(|client| client.0.kill().unwrap());
+            nothing_stays_leased(survivor.scheduler.admin());
+            survivor.recover(&text(99, 120));
+            (0..3).for_each(|role| processes[role] = start(role));
+        }
         processes[role].0.kill().unwrap();
         assert_eq!(processes[role].0.wait().unwrap().signal(), Some(9));
         processes[role] = start(role);
@@ -187,6 +194,7 @@ fn a_stopped_owner_gives_misses_until_it_goes_on() {
     assert!(matches!(verdict.wait(), Err(Error::Disconnected)));
     let mut miss = replica.scheduler.lookup(&replica.scope, &text(1, 9)).unwrap();
     assert!(miss.tokens() == 0 && matches!(miss.store(&text(1, 9)), Err(Error::Disconnected)));
+    assert!(matches!(Admin::connect(&socket, Duration::ZERO), Err(Error::Disconnected)));
     owner.signal(Signal::CONT);
     eventually("its memory is warm", || {
         replica.restore(&text(1, 8), 0).is_ok_and(|hit| hit.tokens() == 8)
@@ -238,4 +246,62 @@ fn a_slow_ranks_frames_are_not_reused_until_it_has_stopped_writing() {
         replica.recover(&text(2, 128));
         assert_eq!(replica.scheduler.admin().stats().unwrap().checksum_failures, 0);
     }
+}
+
+#[test]
+#[ignore = "a process that another test kills"]
+fn halted_rank() {
+    let Some(folder) = std::env::var_os(FOLDER).map(PathBuf::from) else { return };
+    let job = Job::from_bytes(fs::read(folder.join("job")).unwrap().try_into().unwrap());
+    let (_go_on, store) = halted_store(&folder.join("socket"), job);
+    fs::remove_file(folder.join("job")).unwrap();
+    let _ = store.join();
+}
+
+#[test]
+fn a_rank_that_is_killed_while_it_writes_gives_its_frames_back() {
+    let (folder, socket) = place();
+    let _owner = Process::serve(&socket, "--host 8KiB --timeout 5");
+    let mut replica = Replica::connect(&socket, &dense(&Device::cpu()));
+    let (job, verdict) = replica.store_job(&text(1, 64)).unwrap().unwrap();
+    fs::write(folder.path().join("job"), job.to_bytes()).unwrap();
+    let rank = client("halted_rank", folder.path(), 0, false);
+    eventually("the rank is writing", || !folder.path().join("job").exists());
+    assert_eq!(replica.store(&text(2, 128)).unwrap(), 16);
+    drop(rank);
+    assert!(verdict.wait().is_err());
+    replica.recover(&text(2, 128));
+}
+
+#[test]
+fn a_stalled_store_gives_way_to_another_replica_with_the_same_prefix() {
+    let ((_folder, socket), layout) = (place(), dense(&Device::cpu()));
+    let _owner = owner(&socket).timeout(WAIT).start().unwrap();
+    let [stalled, mut other] = [(); 2].map(|()| Replica::connect(&socket, &layout));
+    let (_, mut unrelated) = stalled.store_job(&text(2, 8)).unwrap().unwrap();
+    let (_, verdict) = stalled.store_job(&text(1, 8)).unwrap().unwrap();
+    let mut early = stalled.scheduler.lookup(&stalled.scope, &text(1, 48)).unwrap();
+    let (job, _) = early.store(&text(1, 24)).unwrap().unwrap();
+    other.workers[0].compute(&text(1, 48));
+    assert_eq!(other.workers[0].store(job).unwrap().wait().unwrap().tokens(), 0);
+
+    thread::sleep(Duration::from_millis(1100));
+    assert_eq!((other.store(&text(1, 16)).unwrap(), other.hit(&text(1, 48))), (4, 16));
+    assert!(
+        verdict.wait().unwrap_err().to_string().contains("taken it over")
+            && unrelated.poll().is_none()
+    );
+
+    // A lease makes up for a store that was dropped or cancelled, and not for one that was purged.
+    stalled.scheduler.cancel(early.store(&text(1, 48)).unwrap().unwrap().0);
+    let (job, _) = early.store(&text(1, 48)).unwrap().unwrap();
+    other.workers[0].compute(&text(1, 48));
+    assert_eq!(other.workers[0].store(job).unwrap().wait().unwrap().new_entries(), 8);
+    assert_eq!(other.hit(&text(1, 48)), 48);
+    other.scheduler.admin().purge("").unwrap();
+    assert!([(); 2].iter().all(|()| early.store(&text(1, 60)).unwrap().is_none()));
+
+    let mut first = other.scheduler.lookup(&other.scope, &text(3, 8)).unwrap();
+    other.scheduler.cancel(first.store(&text(3, 8)).unwrap().unwrap().0);
+    assert!(first.store(&text(3, 8)).unwrap().is_some());
 }

@@ -78,6 +78,9 @@ fn a_mistake_in_the_settings_is_named_at_once() {
         ("", "--host"),
         ("hots = '1MiB'", "unknown field `hots`"),
         ("host = '1 MiBs'", "not a size"),
+        ("host = '1MiB'\nremote = redis://:secret@cache", "line 2"),
+        ("disk = '~/kv'", "`~` is not expanded"),
+        ("host = '1MiB'\ndisk = 'memra.toml/kv'\ndisk-size = 9", "cannot create"),
         ("host = -1", "whole number"),
         ("host = '7PiB'", "cannot pin"),
         ("host = '1MiB'\ndisk = 'kv'", "--disk-size"),
@@ -92,7 +95,7 @@ fn a_mistake_in_the_settings_is_named_at_once() {
             !output.status.success() && printed(&output.stderr).contains(reason),
             "{toml}: {output:?}"
         );
-        assert!(!socket.exists());
+        assert!(!socket.exists() && !printed(&output.stderr).contains("secret"));
     }
 }
 
@@ -112,11 +115,13 @@ fn metrics_are_on_loopback_with_the_callers_labels() {
     let address = addresses[0].trim_start_matches("http://").trim_end_matches("/metrics");
     assert!(address.starts_with("127.0.0.1:"));
     Replica::connect(&socket, &dense(&Device::cpu())).hit(&text(1, 8));
+    let _silent = TcpStream::connect(address).unwrap();
     for (path, expected) in
         [("/metrics", r#"memra_cache_lookups_total{pod="a=\"b"} 1"#), ("/", "404")]
     {
         let (mut client, mut response) = (TcpStream::connect(address).unwrap(), String::new());
-        write!(client, "GET {path} HTTP/1.0\r\n\r\n").unwrap();
+        // A body is neither waited for nor given room.
+        write!(client, "GET {path} HTTP/1.1\r\nContent-Length: 1000000000000000\r\n\r\n").unwrap();
         client.read_to_string(&mut response).unwrap();
         assert!(response.contains(expected), "{response}");
     }

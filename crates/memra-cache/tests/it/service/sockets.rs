@@ -93,7 +93,19 @@ fn an_owner_holds_one_layout_and_one_socket() {
         .map(|(name, device)| Plane::rows(name, &device, DType::F16, 8));
     let two_devices = Scheduler::connect(&socket, &Layout::new(4, planes).unwrap(), WAIT);
     assert!(matches!(two_devices, Err(Error::Configuration(_))));
+    let only_rank_1 =
+        Layout::new(4, [Plane::rows("k", &Device::cpu(), DType::F16, 8).on_ranks(1..2)]).unwrap();
+    assert!(
+        Scheduler::connect(&socket, &only_rank_1, WAIT)
+            .unwrap_err()
+            .to_string()
+            .contains("rank 0 has no")
+    );
     drop(first);
+    let tiny = Owner::builder(&socket, 4096).start().unwrap();
+    let refusal = Scheduler::connect(&socket, &two_ranks(&Device::cpu()), WAIT).unwrap_err();
+    assert!(refusal.to_string().contains("no room for a page"));
+    drop(tiny);
     assert!(!socket.exists());
 
     let file = folder.path().join("notes");

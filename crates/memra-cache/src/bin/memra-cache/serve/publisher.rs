@@ -33,6 +33,8 @@ struct Publisher {
     kept: VecDeque<Vec<u8>>,
     kept_bytes: usize,
     next: u64,
+    /// The number of the latest batch that is a snapshot.
+    snapshot: u64,
 }
 
 /// Publishes on a thread of its own, if the settings ask for it.
@@ -60,6 +62,7 @@ pub(super) fn start(socket: &Path, settings: &Settings) -> Result<()> {
         kept: VecDeque::new(),
         kept_bytes: 0,
         next: 0,
+        snapshot: 0,
     };
     std::thread::Builder::new()
         .name("memra-events".into())
@@ -103,9 +106,13 @@ impl Publisher {
             self.encoder = self.admin.layout()?.as_ref().map(KvEvents::new);
         }
         let Some(encoder) = &mut self.encoder else { return Ok(()) };
-        let Some(batch) = encoder.encode(&self.admin.take_events()?) else { return Ok(()) };
+        let events = self.admin.take_events()?;
+        let Some(batch) = encoder.encode(&events) else { return Ok(()) };
+        if events.is_snapshot {
+            self.snapshot = self.next;
+        }
         let message = message([self.topic.as_bytes(), &self.next.to_be_bytes(), &batch]);
-        while self.kept_bytes > KEPT_BYTES {
+        while self.kept_bytes > KEPT_BYTES + self.kept.front().map_or(0, Vec::len) {
             self.kept_bytes -= self.kept.pop_front().map_or(0, |oldest| oldest.len());
         }
         (self.next, self.kept_bytes) = (self.next + 1, self.kept_bytes + batch.len());
@@ -119,10 +126,14 @@ impl Publisher {
         };
         let mut first =
             u64::from_be_bytes(first[..].try_into().context("a sequence number has 8 bytes")?);
-        if first < self.next - self.kept.len() as u64 {
-            // A new client's first events are a snapshot.
-            (self.admin, first) = (Admin::connect(&self.socket, Duration::ZERO)?, self.next);
-            self.publish().await?;
+        let oldest = self.next - self.kept.len() as u64;
+        if first < oldest {
+            // Lookups wait while a snapshot is made, so one that is still kept is used again.
+            if self.snapshot < oldest {
+                self.admin = Admin::connect(&self.socket, Duration::ZERO)?; // A new client starts with one.
+                self.publish().await?;
+            }
+            first = self.snapshot;
         }
         let numbered = (self.next - self.kept.len() as u64..).zip(&self.kept);
         for (number, batch) in numbered.skip_while(|(number, _)| *number < first) {

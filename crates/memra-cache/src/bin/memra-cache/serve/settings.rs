@@ -6,7 +6,7 @@ use std::net::{Ipv4Addr, SocketAddr};
 use std::path::{Path, PathBuf};
 use std::str::FromStr;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, anyhow, ensure};
 use serde::Deserialize;
 
 use crate::{Policy, size};
@@ -16,8 +16,8 @@ const MAX_FILE_BYTES: u64 = 1 << 20;
 #[derive(Clone, Debug, Default, clap::Args, Deserialize)]
 #[serde(default, deny_unknown_fields, rename_all = "kebab-case")]
 pub(super) struct Settings {
-    /// The Unix socket to listen at. Only this user may connect.
-    #[arg(long, env = "MEMRA_SOCKET")]
+    /// The Unix socket to listen at. Only this user may connect [default: $MEMRA_SOCKET].
+    #[arg(long)]
     pub(super) socket: Option<PathBuf>,
     /// The size of the host tier, such as 64GiB.
     #[arg(long, value_name = "SIZE")]
@@ -69,7 +69,22 @@ impl Settings {
         let read = || -> Result<Self> {
             let text = read_to_string(File::open(path)?.take(MAX_FILE_BYTES + 1))?;
             ensure!(text.len() as u64 <= MAX_FILE_BYTES, "it is over the limit of 1 MiB");
-            Ok(toml::from_str(&text)?)
+            // The parser's own message quotes the line, which may have a password.
+            let file: Self = toml::from_str(&text).map_err(|error| {
+                let line = text
+                    .bytes()
+                    .take(error.span().unwrap_or_default().start)
+                    .filter(|&byte| byte == b'\n')
+                    .count()
+                    + 1;
+                anyhow!("line {line}: {}", error.message())
+            })?;
+            let mut paths = file.socket.iter().chain(&file.disk);
+            ensure!(
+                !paths.any(|path| path.starts_with("~")),
+                "`~` is not expanded here: give the whole path"
+            );
+            Ok(file)
         };
         let file = read().with_context(|| format!("cannot read {}", path.display()))?;
         let beside = |other: PathBuf| path.parent().unwrap_or(path).join(other);
