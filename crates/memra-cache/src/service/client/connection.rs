@@ -24,6 +24,8 @@ use crate::{Error, Result};
 pub(super) const MOST_PATIENCE: Duration = Duration::from_secs(5);
 /// A client pings this many times within its patience, and gives up if none is answered.
 const PINGS: u32 = 4;
+/// Most replies come within this time, which is too short to be worth a sleep and a wake-up.
+const SPIN: Duration = Duration::from_micros(300);
 /// How often a thread that waits looks whether it is still wanted.
 pub(super) const TICK: Duration = Duration::from_millis(20);
 
@@ -162,6 +164,10 @@ impl Connection {
         let (slot, mut reply) = pending();
         let call = self.expect(slot);
         self.send(call, request)?;
+        let sent = Instant::now();
+        while !reply.is_ready() && sent.elapsed() < SPIN {
+            std::thread::yield_now();
+        }
         // The owner may yet act on the call, and only closing the connection undoes that.
         let reply = reply.wait_timeout(self.patience).ok_or(Error::Disconnected);
         Ok((call, reply.inspect_err(|_| self.close())??))
