@@ -16,13 +16,13 @@ impl Cache {
     /// tier, and is part of the hit as far as that tier has room. [`Lease::poll`] tells when it is
     /// there.
     pub fn lookup(&self, scope: &Scope, prompt: &[u32]) -> Result<Lease> {
-        Ok(self.runtime.lookup(&self.runtime.prompt(scope, prompt)?, None))
+        Ok(self.runtime.lookup(&self.runtime.prompt(scope, prompt)?, None, |_| ()))
     }
 
     /// Like [`lookup`](Self::lookup), and also asks the remote tier, in the background and for at
     /// most `timeout`. What that delivers joins the hit when [`Lease::poll`] says the load has ended.
     pub fn lookup_remote(&self, scope: &Scope, prompt: &[u32], timeout: Duration) -> Result<Lease> {
-        Ok(self.runtime.lookup(&self.runtime.prompt(scope, prompt)?, Some(timeout)))
+        Ok(self.runtime.lookup(&self.runtime.prompt(scope, prompt)?, Some(timeout), |_| ()))
     }
 
     /// What [`lookup`](Self::lookup) would find now, for a scheduler. It pins nothing, counts

@@ -47,11 +47,34 @@ pub struct Lease {
     pub(super) cursor: Option<Cursor>,
 }
 
+/// What a lease that is being made will say.
+#[cfg_attr(
+    not(feature = "service"),
+    expect(dead_code, reason = "only a shared cache's owner reads it")
+)]
+pub(crate) struct Preview<'a> {
+    pub(crate) tokens: usize,
+    pub(crate) matched_tokens: usize,
+    pub(crate) checkpoint: Option<&'a Checkpoint>,
+    pub(crate) is_resident: bool,
+}
+
 impl Runtime {
     /// With a timeout, it also asks the remote tier.
-    pub(crate) fn lookup(self: &Arc<Self>, prompt: &Prompt<'_>, remote: Option<Duration>) -> Lease {
+    ///
+    /// `found` is told of the hit under the index's lock, before the pins and the policies are brought
+    /// up to date, which takes as long again. So it must not block, or use the cache.
+    pub(crate) fn lookup(
+        self: &Arc<Self>,
+        prompt: &Prompt<'_>,
+        remote: Option<Duration>,
+        found: impl FnOnce(Preview<'_>),
+    ) -> Lease {
         self.reap();
-        let mut lease = self.lease(prompt, prompt.tokens.into(), true);
+        let found = |hit: Preview<'_>| {
+            found(Preview { is_resident: hit.is_resident && remote.is_none(), ..hit })
+        };
+        let mut lease = self.lease(prompt, None, found);
         tracing::trace!(prompt = prompt.tokens.len(), hit = lease.hit.tokens, "lookup");
         if let Some(timeout) = remote {
             lease.load = lease.load.and(self.loader.search(prompt, after(timeout), false));
@@ -59,9 +82,14 @@ impl Runtime {
         lease
     }
 
-    /// A `new` lookup is counted, and asks the disk.
-    fn lease(self: &Arc<Self>, prompt: &Prompt<'_>, tokens: Arc<[u32]>, new: bool) -> Lease {
-        let start = Instant::now();
+    /// A lookup is counted and asks the disk, unless it repeats an `earlier` one with those tokens.
+    fn lease(
+        self: &Arc<Self>,
+        prompt: &Prompt<'_>,
+        earlier: Option<Arc<[u32]>>,
+        found: impl FnOnce(Preview<'_>),
+    ) -> Lease {
+        let (start, new) = (Instant::now(), earlier.is_none());
         let (clears, on_disk) =
             (Some(self.clears()), new.then(|| self.loader.find_locally(prompt)).flatten());
         let best = |matched: &Matched| matched.best(prompt.scope, &self.rules, usize::MAX);
@@ -74,23 +102,31 @@ impl Runtime {
             (last, matched) = Matched::find(&index, prompt);
         }
         let hit = best(&matched);
+        let end = last.and_then(|last| hit.last_entry(&index, last));
+        let (load, matched_tokens) =
+            (self.loader.load_of(&index, end), matched.pages * self.rules.page_tokens);
+        found(Preview {
+            tokens: hit.tokens,
+            matched_tokens: matched_tokens - matched_tokens % self.rules.alignment,
+            checkpoint: hit.checkpoint.as_ref().map(|(_, checkpoint)| &**checkpoint),
+            is_resident: load.status() == LoadStatus::Resident,
+        });
         let pin = last.and_then(|last| {
             index.pin(last);
-            let pin = hit.last_entry(&index, last).map(|end| self.tiers.pin(&mut index, end));
+            let pin = end.map(|end| self.tiers.pin(&mut index, end));
             index.visit(Occasion::Lookup, last, hit.checkpoint.as_ref().map(|(node, _)| node.id()));
             index.unpin(last);
             pin
         });
-        let load = self.loader.load_of(&index, pin.as_ref().map(Pin::node));
         index.count(|counters| {
             if new {
                 counters.lookups += 1;
-                counters.prompt_tokens += tokens.len() as u64;
+                counters.prompt_tokens += prompt.tokens.len() as u64;
                 counters.latency.lookup.add(start.elapsed());
             }
         });
         drop((index, loading));
-        let matched_tokens = matched.pages * self.rules.page_tokens;
+        let tokens = earlier.unwrap_or_else(|| prompt.tokens.into());
         Lease {
             matched_tokens,
             clears,
@@ -206,7 +242,7 @@ impl Lease {
                     let prompt =
                         Prompt { scope: &self.scope, tokens: &tokens, rules: runtime.rules };
                     let Self { pin, hit, matched, matched_tokens, load, .. } =
-                        runtime.lease(&prompt, tokens.clone(), false);
+                        runtime.lease(&prompt, Some(tokens.clone()), |_| ());
                     (self.pin, self.promised, self.hit) = (pin, hit.tokens, hit);
                     (self.matched, self.matched_tokens, self.load) =
                         (matched, matched_tokens, load);

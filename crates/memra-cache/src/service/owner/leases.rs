@@ -30,16 +30,8 @@ impl Leases {
         self.held.is_empty()
     }
 
-    pub(super) fn insert(
-        &mut self,
-        number: u64,
-        mut lease: Lease,
-        scope: Scope,
-        tokens: Vec<u32>,
-    ) -> Hit {
-        let hit = hit_of(&mut lease);
+    pub(super) fn insert(&mut self, number: u64, lease: Lease, scope: Scope, tokens: Vec<u32>) {
         self.held.insert(number, Held { lease, scope, tokens: tokens.into() });
-        hit
     }
 
     fn get(&mut self, number: u64) -> Result<&mut Held> {

@@ -6,8 +6,10 @@ use serde::Serialize;
 
 use super::peer::{Caller, reply};
 use super::server::Server;
-use crate::service::protocol::{Hello, LeaseRequest, Request, Session, Welcome, encode_reply};
-use crate::{Error, Result};
+use crate::service::protocol::{
+    CheckpointDescription, Hello, Hit, LeaseRequest, Request, Session, Welcome, encode_reply,
+};
+use crate::{Error, LoadStatus, Result};
 
 /// The body of a reply, or `None` if that comes later.
 pub(super) type Answer = Result<Option<Vec<u8>>>;
@@ -56,8 +58,27 @@ impl Server {
             }
             Request::Lookup { query, remote } => {
                 let (cache, scope, tokens) = self.holdings.resolve(&query)?;
-                let lease = cache.runtime.lookup(&cache.runtime.prompt(&scope, &tokens)?, remote);
-                now(self.peer(caller.peer)?.leases.insert(caller.call, lease, scope, tokens))
+                let peer = self.peers.get_mut(&caller.peer).ok_or(Error::Disconnected)?;
+                let lease = cache.runtime.lookup(
+                    &cache.runtime.prompt(&scope, &tokens)?,
+                    remote,
+                    |found| {
+                        let hit = Hit {
+                            tokens: found.tokens,
+                            matched_tokens: found.matched_tokens,
+                            checkpoint: found.checkpoint.map(CheckpointDescription::of),
+                            status: if found.is_resident {
+                                LoadStatus::Resident
+                            } else {
+                                LoadStatus::Loading
+                            },
+                        };
+                        peer.outbox.reply(caller.call, Ok(hit));
+                        let _ = peer.flush();
+                    },
+                );
+                peer.leases.insert(caller.call, lease, scope, tokens);
+                Ok(None)
             }
             Request::Share(query) => {
                 let (cache, scope, tokens) = self.holdings.resolve(&query)?;
