@@ -219,6 +219,7 @@ impl Tiers {
 
         let (mut layers, mut ends) = (BTreeMap::new(), Vec::new());
         let list = |launch: &mut Launch<'_>| -> Result<()> {
+            launch.discard_sums();
             let moves = || batches.iter().flat_map(|(_, batch)| &batch.moves);
             if promoting && by_layer {
                 for layer in self.memory.layout.layers() {

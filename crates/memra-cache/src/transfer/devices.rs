@@ -102,8 +102,9 @@ impl Devices {
             let transfers = self.shards.iter().map(|shard| &shard.copier).zip(streams).map(begin);
             let mut launch = Launch::new(streams, transfers.collect::<Result<_, _>>()?);
             list(&mut launch)?;
-            let transfers =
-                launch.transfers.into_iter().map(Transfer::finish).collect::<Result<_, _>>()?;
+            let finish =
+                if launch.returns_sums { Transfer::finish } else { Transfer::finish_without_sums };
+            let transfers = launch.transfers.into_iter().map(finish).collect::<Result<_, _>>()?;
             let flight = Flight { transfers, packed_on: launch.packed_on, ..self.mark(streams)? };
             if launch.uploads {
                 self.running_uploads().extend_from_slice(&flight.completions);

@@ -24,6 +24,8 @@ pub(crate) struct Launch<'a> {
     pub(super) section: Option<Vec<Piece>>,
     /// The device of each section that has been packed.
     pub(super) packed_on: Vec<usize>,
+    /// Whether the sums come back to the host.
+    pub(super) returns_sums: bool,
 }
 
 /// What to do with an entry.
@@ -78,7 +80,19 @@ impl<'a> EntryCopy<'a> {
 
 impl<'a> Launch<'a> {
     pub(super) fn new(streams: &'a [Stream], transfers: Vec<Transfer<'a>>) -> Self {
-        Self { streams, transfers, uploads: false, section: None, packed_on: Vec::new() }
+        Self {
+            streams,
+            transfers,
+            uploads: false,
+            section: None,
+            packed_on: Vec::new(),
+            returns_sums: true,
+        }
+    }
+
+    /// Lets the flight land as soon as its bytes have, with no checksums.
+    pub(crate) fn discard_sums(&mut self) {
+        self.returns_sums = false;
     }
 
     /// Moves `segments` of an entry between the engine and the cache. `page` is the entry's number

@@ -166,6 +166,14 @@ impl<'a> Transfer<'a> {
         Ok(InFlight { copier: self.copier.clone(), scratch, event, pages, sizes })
     }
 
+    /// Like [`finish`](Self::finish), for a caller that compares nothing: it gets no checksums.
+    /// Their return needs the copy engine, and so can stand behind another stream's download.
+    #[doc(hidden)]
+    pub fn finish_without_sums(mut self) -> Result<InFlight, Error> {
+        self.pages = 0;
+        self.finish()
+    }
+
     /// Allows the host memory to lie in several allocations.
     pub(super) fn without_staging(&mut self) {
         self.may_stage = false;

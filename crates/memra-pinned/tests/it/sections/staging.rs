@@ -112,6 +112,17 @@ on_every_backend! {
         }
     }
 
+    fn a_transfer_without_sums_still_gives_its_bytes_and_sizes(rig) {
+        let packer = packer(rig, 3 << 20);
+        let pages = Pages::new(&packer.1, 4, 512 << 10);
+        let list = |direction| pages.list(&packer, direction, 4096, |_| true).unwrap();
+        let down = list(Direction::Download).finish_without_sums().unwrap();
+        let sizes: Vec<_> = pages.plain.chunks(512 << 10).map(|page| packed_size(page) as u64).collect();
+        assert_eq!(down.packed_sizes().unwrap(), sizes);
+        assert!(down.checksums().unwrap().is_empty());
+        assert_eq!(list(Direction::Upload).finish().unwrap().checksums().unwrap(), pages.sums());
+    }
+
     fn a_section_larger_than_the_staging_buffer_goes_down_and_up(rig) {
         let packer = packer(rig, 8 << 20);
         // More chunks than a block of the kernel has threads.
