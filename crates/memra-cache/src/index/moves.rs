@@ -13,8 +13,9 @@ use super::{ByTier, Frames, Index, NodeId, NodeRef, Tier};
 use crate::model::{Checkpoint, Packed};
 
 /// A promotion is cut into batches of about this size, so that a restore can verify the first
-/// while the rest are still crossing the link.
-const PROMOTION_BYTES: u64 = 128 << 20;
+/// while the rest are still crossing the link. A batch must fit in half of the default staging
+/// buffer even if packing made it larger, or the link rests while it is unpacked.
+const PROMOTION_BYTES: u64 = 64 << 20;
 
 /// Bytes to copy between frames.
 #[derive(Debug)]
