@@ -8,6 +8,7 @@ use pyo3::prelude::*;
 use pyo3::pybacked::PyBackedBytes;
 
 use crate::error::{Result, invalid};
+use crate::layout::DigestPrompt;
 
 /// Makes `$type` usable as an argument, given how to read it from an object.
 macro_rules! argument {
@@ -55,6 +56,9 @@ argument!(Seconds, |object| {
 pub struct Ids(pub Vec<u32>);
 
 argument!(Ids, |object| {
+    if let Ok(prompt) = object.cast::<DigestPrompt>() {
+        return Ok(Ids(prompt.get().0.clone()));
+    }
     let list = match object.getattr_opt("tolist")? {
         Some(to_list) => to_list.call0()?,
         None => object.clone(),
@@ -66,6 +70,26 @@ argument!(Ids, |object| {
         ids => Ok(Ids(ids?)),
     }
 });
+
+/// A request's blocks: one table for every plane, or a table for each group of planes.
+pub enum Tables {
+    One(Vec<u32>),
+    ByGroup(Vec<Vec<u32>>),
+}
+
+argument!(Tables, |object| {
+    // A table has a length, and a block's number has none.
+    if object.get_item(0).is_ok_and(|first| first.len().is_ok()) {
+        let tables = object.try_iter()?.map(|table| Ok(table?.extract::<Ids>()?.0));
+        return Ok(Tables::ByGroup(tables.collect::<PyResult<_>>()?));
+    }
+    Ok(Tables::One(object.extract::<Ids>()?.0))
+});
+
+/// Exactly `N` bytes. `what` is what an error calls them.
+pub fn exactly<const N: usize>(what: &str, bytes: &[u8]) -> Result<[u8; N]> {
+    bytes.try_into().map_err(|_| invalid(format!("{what} has {N} bytes, not {}", bytes.len())))
+}
 
 /// A fingerprint or digest, given as text or as bytes.
 pub struct Digest(pub Vec<u8>);

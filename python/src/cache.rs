@@ -3,12 +3,12 @@
 use std::collections::BTreeMap;
 use std::path::PathBuf;
 
-use memra_cache::{Eviction, Model, Pool, RedisStore};
+use memra_cache::{Model, Pool};
 use memra_tensor::dlpack::Tensor;
 use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyTuple};
 
-use crate::arguments::{Digest, Ids, Seconds, Size, choose, with_options};
+use crate::arguments::{Digest, Ids, Seconds, Size, Tables, with_options};
 use crate::error::{Result, invalid};
 use crate::handle::Handle;
 use crate::layout::Layout;
@@ -17,10 +17,8 @@ use crate::results::{Probe, Stored};
 use crate::scope::Scope;
 use crate::state::{State, Transfer};
 use crate::ticket::Ticket;
+use crate::tiers::Tiers;
 use crate::{device, stats, tensor};
-
-const EVICTIONS: [(&str, Eviction); 3] =
-    [("adaptive", Eviction::Adaptive), ("lru", Eviction::Lru), ("segmented", Eviction::Segmented)];
 
 /// A prefix cache over device memory, pinned host memory, a disk and a remote store.
 ///
@@ -56,7 +54,7 @@ impl Cache {
         host: Option<Size>,
         disk: Option<PathBuf>,
         disk_size: Option<Size>,
-        remote: Option<&str>,
+        remote: Option<String>,
         pool: Option<Vec<Bound<'_, PyAny>>>,
         eviction: &str,
         packing: Option<bool>,
@@ -68,23 +66,22 @@ impl Cache {
         if device.is_some() && pool.is_some() {
             return Err(invalid("give `device` or `pool`, not both: a pool is the device tier"));
         }
+        let tiers = Tiers {
+            disk,
+            disk_size,
+            remote,
+            eviction: eviction.into(),
+            packing,
+            tenant_share,
+            io_timeout,
+        };
         let builder = with_options!(
-            memra_cache::Cache::builder(&layout)
-                .eviction(choose("eviction", eviction, &EVICTIONS)?),
+            tiers.checked()?(memra_cache::Cache::builder(&layout))?,
             device_budget(device.map(|size| size.0)),
             host_budget(host.map(|size| size.0)),
-            remote(remote.map(RedisStore::new).transpose()?),
             pool(pool.map(|tensors| register(&layout, &tensors)).transpose()?),
-            packing(packing),
             staging(staging.map(|size| size.0)),
-            tenant_share(tenant_share),
-            io_timeout(io_timeout.map(|time| time.0)),
         );
-        let builder = match (disk, disk_size) {
-            (Some(folder), Some(size)) => builder.disk(folder, size.0),
-            (None, None) => builder,
-            _ => return Err(invalid("`disk` and `disk_size` go together")),
-        };
         Ok(Self { layout, cache: Handle::new("cache", py.detach(|| builder.build())?) })
     }
 
@@ -151,7 +148,7 @@ impl Cache {
         scope: &Scope,
         tokens: Ids,
         state: &State,
-        blocks: Option<Ids>,
+        blocks: Option<Tables>,
         stream: Option<&Bound<'_, PyAny>>,
     ) -> Result<Ticket> {
         let transfer = Transfer::new(py, &self.layout, Some(state), blocks, stream)?;

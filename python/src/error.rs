@@ -20,6 +20,11 @@ pub fn invalid(message: impl Into<String>) -> Error {
     Error::new(ErrorKind::Invalid, message.into())
 }
 
+/// The error for a wait that ran out of time.
+pub fn timed_out() -> Error {
+    Error::new(ErrorKind::TryLater, "the wait ran out of time".into())
+}
+
 impl Error {
     fn new(kind: ErrorKind, message: String) -> Self {
         Self(match kind {

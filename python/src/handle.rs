@@ -49,6 +49,11 @@ impl<T: Send> Handle<T> {
         });
     }
 
+    /// Takes the value, if it is still there. Later calls are refused.
+    pub fn take(&self, py: Python<'_>) -> Option<T> {
+        self.value.lock_py_attached(py).unwrap_or_else(PoisonError::into_inner).take()
+    }
+
     fn open<'v>(&self, value: &'v mut Option<T>) -> Result<&'v mut T> {
         value.as_mut().ok_or_else(|| invalid(format!("this {} has been closed", self.name)))
     }

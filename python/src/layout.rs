@@ -2,8 +2,9 @@
 
 use memra_cache::Attention;
 use pyo3::prelude::*;
+use pyo3::pybacked::PyBackedBytes;
 
-use crate::arguments::{ElementType, with_options};
+use crate::arguments::{ElementType, exactly, with_options};
 use crate::device::DeviceName;
 use crate::error::Result;
 
@@ -17,8 +18,11 @@ impl Plane {
     ///
     /// With `window`, only the rows of that many last tokens are needed. With `pooled`, a row
     /// stands for that many tokens. With `lookahead`, it also depends on that many later ones.
+    /// `group` says which of a request's block tables it goes by.
     #[staticmethod]
-    #[pyo3(signature = (name, device, dtype, elements, *, layer=0, window=None, pooled=None, lookahead=None))]
+    #[pyo3(signature = (
+        name, device, dtype, elements, *, layer=0, window=None, pooled=None, lookahead=None, group=0,
+    ))]
     #[expect(clippy::too_many_arguments, reason = "they are Python's keywords")]
     fn rows(
         name: String,
@@ -29,9 +33,15 @@ impl Plane {
         window: Option<usize>,
         pooled: Option<usize>,
         lookahead: Option<usize>,
+        group: usize,
     ) -> Self {
         let plane = memra_cache::Plane::rows(name, &device.0, dtype.0, elements).layer(layer);
-        Self(with_options!(plane, window(window), pooled(pooled), lookahead(lookahead)))
+        Self(with_options!(
+            plane.group(group),
+            window(window),
+            pooled(pooled),
+            lookahead(lookahead)
+        ))
     }
 
     /// Data of any size that is true at one position only, such as convolution or SSM state.
@@ -56,6 +66,13 @@ impl Plane {
         Self(memra_cache::Plane::logits(name, &device.0, dtype.0))
     }
 
+    /// The same plane on `count` ranks from `first` on, which have the same bytes of it. Those are
+    /// stored once. Without this, a plane is rank 0's.
+    #[pyo3(signature = (first, count=1))]
+    fn on_ranks(&self, first: usize, count: usize) -> Self {
+        Self(self.0.clone().on_ranks(first..first.saturating_add(count)))
+    }
+
     /// The plane's name.
     #[getter]
     fn name(&self) -> &str {
@@ -69,21 +86,33 @@ impl Plane {
 
 /// A model's planes, and how many tokens a page of their rows covers.
 ///
-/// With `alignment`, hits and checkpoints are only at multiples of that many tokens.
+/// With `alignment`, hits and checkpoints are only at multiples of that many tokens. With
+/// `digest_keys`, pages go by the engine's own digest of each: see `digest_prompt`.
 #[pyclass(frozen, module = "memra_llm")]
 pub struct Layout(pub memra_cache::Layout);
 
 #[pymethods]
 impl Layout {
     #[new]
-    #[pyo3(signature = (page_tokens, planes, *, alignment=None))]
-    fn new(page_tokens: usize, planes: Vec<Py<Plane>>, alignment: Option<usize>) -> Result<Self> {
+    #[pyo3(signature = (page_tokens, planes, *, alignment=None, digest_keys=false))]
+    fn new(
+        page_tokens: usize,
+        planes: Vec<Py<Plane>>,
+        alignment: Option<usize>,
+        digest_keys: bool,
+    ) -> Result<Self> {
         let planes = planes.iter().map(|plane| plane.get().0.clone());
         let layout = memra_cache::Layout::new(page_tokens, planes)?;
-        Ok(Self(match alignment {
-            Some(tokens) => layout.with_alignment(tokens)?,
-            None => layout,
-        }))
+        let layout = layout.with_alignment(alignment.unwrap_or(1))?;
+        Ok(Self(if digest_keys { layout.with_digest_keys()? } else { layout }))
+    }
+
+    /// What stands for a prompt of `tokens` tokens in every call, given 32 bytes for each whole page.
+    ///
+    /// Pages with equal digests are taken to be equal, so hash all that a page depends on.
+    fn digest_prompt(&self, digests: Vec<PyBackedBytes>, tokens: usize) -> Result<DigestPrompt> {
+        let digests = digests.iter().map(|digest| exactly("a digest", digest));
+        Ok(DigestPrompt(self.0.digest_prompt(&digests.collect::<Result<Vec<_>>>()?, tokens)?))
     }
 
     /// Attention in every layer. Layer `n` has the planes `k.n` and `v.n`, in that order.
@@ -123,5 +152,16 @@ impl Layout {
     #[getter]
     fn planes(&self) -> Vec<Plane> {
         self.0.planes().iter().cloned().map(Plane).collect()
+    }
+}
+
+/// A prompt that is known by its pages' digests. `Layout.digest_prompt` makes it.
+#[pyclass(frozen, module = "memra_llm")]
+pub struct DigestPrompt(pub Vec<u32>);
+
+#[pymethods]
+impl DigestPrompt {
+    fn __len__(&self) -> usize {
+        self.0.len()
     }
 }

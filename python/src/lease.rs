@@ -4,7 +4,7 @@ use memra_cache::LoadStatus;
 use pyo3::prelude::*;
 use pyo3::types::PyTuple;
 
-use crate::arguments::Ids;
+use crate::arguments::{Ids, Tables};
 use crate::error::Result;
 use crate::handle::Handle;
 use crate::results::{Restored, Stored};
@@ -63,15 +63,17 @@ impl Lease {
     /// Queues copying the hit into `state`. It blocks only while the hit is still loading.
     ///
     /// The ticket tells how many tokens verified. Emit nothing computed from them before that.
-    #[pyo3(signature = (state, *, blocks=None, stream=None))]
+    /// The rows of the first `after` tokens are left as they are.
+    #[pyo3(signature = (state, *, blocks=None, after=0, stream=None))]
     fn restore(
         &self,
         py: Python<'_>,
         state: &State,
-        blocks: Option<Ids>,
+        blocks: Option<Tables>,
+        after: usize,
         stream: Option<&Bound<'_, PyAny>>,
     ) -> Result<Ticket> {
-        let transfer = Transfer::new(py, &self.layout, Some(state), blocks, stream)?;
+        let transfer = Transfer::new(py, &self.layout, Some(state), blocks, stream)?.after(after);
         let ticket = self
             .lease
             .blocking(py, |lease| transfer.run(|place, streams| lease.restore(place, streams)))?;
@@ -102,7 +104,7 @@ impl Lease {
         py: Python<'_>,
         tokens: Ids,
         state: &State,
-        blocks: Option<Ids>,
+        blocks: Option<Tables>,
         stream: Option<&Bound<'_, PyAny>>,
     ) -> Result<Ticket> {
         let transfer = Transfer::new(py, &self.layout, Some(state), blocks, stream)?;

@@ -13,22 +13,25 @@ mod lease;
 mod results;
 mod sampler;
 mod scope;
+mod service;
 mod state;
 mod stats;
 mod table;
 mod tensor;
 mod ticket;
+mod tiers;
 
 #[pyo3::pymodule]
 mod _native {
     #[pymodule_export]
     use crate::{
         cache::Cache,
-        layout::{Layout, Plane},
+        layout::{DigestPrompt, Layout, Plane},
         lease::Lease,
         results::{Draw, Probe, Restored, Stored},
         sampler::Sampler,
         scope::Scope,
+        service::{Event, Owner, Rank, Scheduler, SharedLease},
         state::State,
         table::BlockTable,
         tensor::SharedTensor,

@@ -5,7 +5,7 @@ use memra_core::Stream;
 use memra_tensor::dlpack::Tensor;
 use pyo3::prelude::*;
 
-use crate::arguments::{Ids, choose};
+use crate::arguments::{Tables, choose};
 use crate::error::{Result, invalid};
 use crate::handle::Handle;
 use crate::layout::Layout;
@@ -64,7 +64,8 @@ impl State {
     ///
     /// - `"rows"`: `[rows, ...]`, starting with row `first_row`.
     /// - `"ring"`: `[rows, ...]`, with row `r` at `r % rows`.
-    /// - `"blocks"`: `[blocks, rows, ...]`, in the order of each call's `blocks`.
+    /// - `"blocks"`: `[blocks, rows, ...]`, in the order of each call's `blocks`. That is one
+    ///   table, or a list with a table for each `group` of planes.
     #[pyo3(signature = (plane, tensor, *, arrangement="rows", first_row=0))]
     fn bind(
         &self,
@@ -122,7 +123,8 @@ impl State {
 /// The engine's side of a copy: its memory, and the streams that order it.
 pub struct Transfer<'a> {
     state: Option<&'a State>,
-    blocks: Vec<u32>,
+    blocks: Tables,
+    after: usize,
     streams: Vec<Stream>,
 }
 
@@ -132,11 +134,20 @@ impl<'a> Transfer<'a> {
         py: Python<'_>,
         layout: &memra_cache::Layout,
         state: Option<&'a State>,
-        blocks: Option<Ids>,
+        blocks: Option<Tables>,
         stream: Option<&Bound<'_, PyAny>>,
     ) -> Result<Self> {
-        let streams = device::streams(py, layout.devices(), stream)?;
-        Ok(Self { state, blocks: blocks.unwrap_or_default().0, streams })
+        Ok(Self::on(device::streams(py, layout.devices(), stream)?, state, blocks))
+    }
+
+    /// Like [`new`](Self::new), with the streams chosen.
+    pub fn on(streams: Vec<Stream>, state: Option<&'a State>, blocks: Option<Tables>) -> Self {
+        Self { state, blocks: blocks.unwrap_or(Tables::One(Vec::new())), after: 0, streams }
+    }
+
+    /// For a restore into memory that has the first `tokens` tokens already.
+    pub fn after(self, tokens: usize) -> Self {
+        Self { after: tokens, ..self }
     }
 
     /// Makes the call, from a thread that has released the GIL.
@@ -144,10 +155,14 @@ impl<'a> Transfer<'a> {
         &self,
         call: impl FnOnce(Place<'_>, &[Stream]) -> memra_cache::Result<R>,
     ) -> Result<R> {
-        let call = |place: Place<'_>| Ok(call(place, &self.streams)?);
-        match self.state {
-            Some(state) => state.bindings.detached(|bound| call(bound.state.blocks(&self.blocks))),
-            None => call(Place::NONE),
-        }
+        let call = |place: Place<'_>| Ok(call(place.after(self.after), &self.streams)?);
+        let Some(state) = self.state else { return call(Place::NONE) };
+        state.bindings.detached(|bound| match &self.blocks {
+            Tables::One(table) => call(bound.state.blocks(table)),
+            Tables::ByGroup(tables) => {
+                let tables: Vec<_> = tables.iter().map(Vec::as_slice).collect();
+                call(bound.state.block_groups(&tables))
+            }
+        })
     }
 }

@@ -1,14 +1,16 @@
 //! Work in flight.
 
+use std::sync::mpsc::{Receiver, RecvTimeoutError, TryRecvError};
 use std::time::Duration;
 
 use memra_cache::memra_pinned::wait;
+use memra_cache::service;
 use pyo3::IntoPyObjectExt;
 use pyo3::prelude::*;
 use pyo3::types::{PyGenericAlias, PyType};
 
 use crate::arguments::Seconds;
-use crate::error::{Error, Result};
+use crate::error::{Error, Result, invalid, timed_out};
 use crate::handle::Handle;
 
 /// Work in flight that ends in a result. Dropping it neither cancels the work nor waits for it.
@@ -51,13 +53,29 @@ impl Ticket {
     {
         Self(Handle::new("ticket", Box::new((ticket, convert))))
     }
+
+    /// Wraps a reply that a shared cache's owner has yet to send.
+    pub fn reply<T: 'static, R>(reply: service::Pending<T>, convert: fn(T) -> R) -> Self
+    where
+        R: for<'py> IntoPyObject<'py> + Send + 'static,
+    {
+        Self(Handle::new("ticket", Box::new(Reply { reply: Some(reply), convert })))
+    }
+
+    /// Wraps the result of a call on another thread.
+    pub fn later<R>(result: Receiver<Result<R>>) -> Self
+    where
+        R: for<'py> IntoPyObject<'py> + Send + 'static,
+    {
+        Self(Handle::new("ticket", Box::new(Later { result, arrived: None })))
+    }
 }
 
 /// A result that becomes a Python object once the GIL is held again.
 type Outcome = Box<dyn FnOnce(Python<'_>) -> PyResult<Py<PyAny>> + Send>;
 
 trait Pending: Send {
-    fn is_ready(&self) -> bool;
+    fn is_ready(&mut self) -> bool;
     fn wait(&mut self, timeout: Option<Duration>) -> Result<Outcome>;
 }
 
@@ -67,7 +85,7 @@ where
     R: for<'py> IntoPyObject<'py> + Send + 'static,
     wait::Ticket<T, E>: Send,
 {
-    fn is_ready(&self) -> bool {
+    fn is_ready(&mut self) -> bool {
         self.0.is_ready()
     }
 
@@ -80,4 +98,68 @@ where
         let result = convert(value.map_err(Into::into)?);
         Ok(Box::new(|py| result.into_py_any(py)))
     }
+}
+
+struct Reply<T, R> {
+    /// `None` once the result has been given.
+    reply: Option<service::Pending<T>>,
+    convert: fn(T) -> R,
+}
+
+impl<T, R> Pending for Reply<T, R>
+where
+    R: for<'py> IntoPyObject<'py> + Send + 'static,
+{
+    fn is_ready(&mut self) -> bool {
+        self.reply.as_ref().is_none_or(service::Pending::is_ready)
+    }
+
+    fn wait(&mut self, timeout: Option<Duration>) -> Result<Outcome> {
+        let mut reply = self.reply.take().ok_or_else(already_taken)?;
+        let value = match timeout.map(|timeout| reply.wait_timeout(timeout)) {
+            None => reply.wait(),
+            Some(Some(value)) => value,
+            Some(None) => {
+                self.reply = Some(reply);
+                return Err(timed_out());
+            }
+        };
+        let result = (self.convert)(value?);
+        Ok(Box::new(|py| result.into_py_any(py)))
+    }
+}
+
+struct Later<R> {
+    result: Receiver<Result<R>>,
+    arrived: Option<Result<R>>,
+}
+
+impl<R> Pending for Later<R>
+where
+    R: for<'py> IntoPyObject<'py> + Send + 'static,
+{
+    fn is_ready(&mut self) -> bool {
+        match self.result.try_recv() {
+            Ok(result) => self.arrived = Some(result),
+            Err(TryRecvError::Empty) => return self.arrived.is_some(),
+            Err(TryRecvError::Disconnected) => {}
+        }
+        true
+    }
+
+    fn wait(&mut self, timeout: Option<Duration>) -> Result<Outcome> {
+        let received = match self.arrived.take() {
+            Some(result) => Ok(result),
+            None => self.result.recv_timeout(timeout.unwrap_or(Duration::MAX)),
+        };
+        let result = received.map_err(|error| match error {
+            RecvTimeoutError::Timeout => timed_out(),
+            RecvTimeoutError::Disconnected => already_taken(),
+        })??;
+        Ok(Box::new(|py| result.into_py_any(py)))
+    }
+}
+
+fn already_taken() -> Error {
+    invalid("this ticket has already given its result")
 }

@@ -1,3 +1,7 @@
+import shutil
+import socket
+import subprocess
+
 import pytest
 import torch
 
@@ -33,3 +37,16 @@ def damage():
             path.write_bytes(data)
 
     return flip
+
+
+@pytest.fixture
+def redis(tmp_path):
+    if shutil.which("redis-server") is None:
+        pytest.skip("redis-server is not installed")
+    with socket.create_server(("127.0.0.1", 0)) as spare:
+        port = spare.getsockname()[1]
+    command = ["redis-server", "--bind", "127.0.0.1", "--port", str(port), "--save", ""]
+    with subprocess.Popen(command, cwd=tmp_path, stdout=subprocess.PIPE, text=True) as server:
+        assert any("Ready to accept" in line for line in server.stdout)
+        yield f"redis://127.0.0.1:{port}"
+        server.terminate()

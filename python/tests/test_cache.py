@@ -1,7 +1,5 @@
 import gc
-import shutil
 import socket
-import subprocess
 import threading
 import time
 import weakref
@@ -152,19 +150,6 @@ def test_a_damaged_disk_gives_a_shorter_hit(tmp_path, damage):
     damage(tmp_path)
     with Cache(dense(), **tiers) as cache:
         assert 0 < restore(cache, cache.load_model("model", "weights"), kv).tokens < 96
-
-
-@pytest.fixture
-def redis(tmp_path):
-    if shutil.which("redis-server") is None:
-        pytest.skip("redis-server is not installed")
-    with socket.create_server(("127.0.0.1", 0)) as spare:
-        port = spare.getsockname()[1]
-    command = ["redis-server", "--bind", "127.0.0.1", "--port", str(port), "--save", ""]
-    with subprocess.Popen(command, cwd=tmp_path, stdout=subprocess.PIPE, text=True) as server:
-        assert any("Ready to accept" in line for line in server.stdout)
-        yield f"redis://127.0.0.1:{port}"
-        server.terminate()
 
 
 def test_two_caches_share_through_redis(redis):
