@@ -1,0 +1,350 @@
+"""The connector in the real vLLM. An engine's first run of a prompt is the uncached one."""
+
+import importlib.util
+import random
+import shutil
+import subprocess
+import time
+from contextlib import ExitStack, closing, contextmanager
+
+import httpx
+import pytest
+import torch
+from vllm_harness import ON_GPU
+from vllm_harness.engine import Engine, EngineError
+
+pytestmark = pytest.mark.skipif(
+    not importlib.util.find_spec("vllm"), reason="vLLM is not installed"
+)
+
+HOST = {"host": "32MiB"}
+EVENTS = {"enable_kv_cache_events": True, "publisher": "null"}
+
+
+def prompt(seed, length=140):
+    return random.Random(seed).choices(range(3, 256), k=length)
+
+
+def on_disk(folder):
+    return HOST | {"disk": str(folder), "disk_size": "256MiB"}
+
+
+@contextmanager
+def running(model, settings, **arguments):
+    with closing(Engine()) as engine:
+        engine.begin("start", model, settings, **arguments)
+        yield engine
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    with closing(Engine()) as maker:
+        yield lambda kind, seed=0, folder=None: maker.save_model(
+            kind, folder or tmp_path_factory.mktemp(kind), seed
+        )
+
+
+@pytest.fixture(scope="module")
+def dense(model):
+    """Its blocks hold two prompts of 192 tokens, and not their replies."""
+    with running(
+        model("dense"), HOST, num_gpu_blocks_override=13, kv_events_config=EVENTS
+    ) as engine:
+        yield engine
+
+
+def assert_hits(engine, tokens, expected):
+    """Runs a prompt cold, and again with only Memra to help. It returns the reply."""
+    (cold,) = engine.generate([tokens])
+    engine.forget()
+    (again,) = engine.generate([tokens])
+    engine.forget()
+    assert (cold.cached, again.cached) == (0, expected)
+    assert again.tokens == cold.tokens
+    return cold.tokens
+
+
+def assert_needs_its_blocks(engine, tokens, reply):
+    zeroed = engine.generate_on_zeros(tokens)
+    engine.forget()
+    assert zeroed.cached > 0 and zeroed.tokens != reply
+
+
+def test_a_host_hit_gives_the_uncached_tokens_and_zeroed_pages_do_not(dense):
+    assert_needs_its_blocks(dense, prompt(1), assert_hits(dense, prompt(1), 128))
+
+
+def test_a_hit_leaves_a_token_to_compute(dense):
+    assert_hits(dense, prompt(2, 128), 96)
+
+
+def test_another_salt_misses(dense):
+    for salt, cached in (("a", 0), ("b", 0), (None, 0), ("a", 128)):
+        assert dense.generate([prompt(3)], 1, salt)[0].cached == cached
+        dense.forget()
+
+
+def test_only_what_vllm_lacks_is_loaded(dense):
+    reply = assert_hits(dense, prompt(4), 128)
+    dense.generate([prompt(4)[:70]], 1)
+    before = dense.figures()["hit_tokens/host"]
+    assert dense.generate([prompt(4)]) == [(reply, 128)]
+    assert dense.figures()["hit_tokens/host"] - before == 64
+
+
+def test_the_next_turn_hits_the_reply(dense):
+    (first,) = dense.generate([prompt(5, 126)])
+    turn = prompt(5, 126) + first.tokens + prompt(6, 10)
+    dense.forget()
+    (second,) = dense.generate([turn])
+    assert second.cached == 128
+    assert dense.generate([turn], salt="cold") == [(second.tokens, 0)]
+
+
+def test_a_page_that_is_damaged_in_host_memory_fails_its_load_and_is_recomputed(dense):
+    dense.forget(reset_connector=True)
+    reply = assert_hits(dense, prompt(19), 128)
+    before = dense.figures()["failed_loads"]
+    dense.damage_host_memory()
+    assert dense.generate([prompt(19)])[0].tokens == reply
+    assert dense.figures()["failed_loads"] == before + 1
+    dense.forget()
+    assert dense.generate([prompt(19)]) == [(reply, 128)]
+
+
+def test_a_preempted_request_resumes_from_the_host(dense):
+    prompts = [prompt(7, 190), prompt(8, 192)]
+    alone = [dense.generate([each], 6, "alone")[0].tokens for each in prompts]
+    dense.forget()
+    before = dense.figures()["hit_tokens/host"]
+    assert [reply.tokens for reply in dense.generate(prompts, 6)] == alone
+    assert dense.count_preempted() == 1
+    assert dense.figures()["hit_tokens/host"] > before
+
+
+def test_an_abort_under_a_store_or_a_load_frees_every_block_and_spoils_nothing(dense):
+    assert dense.abort_after(prompt(9), 1) == "RUNNING"
+    dense.forget()
+    assert dense.abort_after(prompt(9) + prompt(10), 1) == "WAITING_FOR_REMOTE_KVS"
+    dense.forget()
+    (hit,) = dense.generate([prompt(9) + prompt(10)])
+    assert hit.cached == 128
+    assert dense.generate([prompt(9) + prompt(10)], salt="cold") == [(hit.tokens, 0)]
+
+
+@pytest.mark.skipif(ON_GPU, reason="with any connector, vLLM cannot reset under a queued step")
+def test_vllm_s_prefix_cache_can_be_reset_under_a_store(dense):
+    (cold,) = dense.generate([prompt(11)], salt="cold")
+    assert dense.reset_under_a_store(prompt(11)).tokens == cold.tokens
+
+
+@pytest.mark.parametrize("how", ["forget", "sleep_and_wake"])
+def test_a_reset_or_a_sleep_empties_it_only_if_asked(dense, how):
+    (cold,) = dense.generate([prompt(how)])
+    for reset_connector, cached in ((False, 128), (True, 0), (False, 128)):
+        getattr(dense, how)(reset_connector)
+        assert dense.generate([prompt(how)]) == [(cold.tokens, cached)]
+
+
+@pytest.mark.skipif(not ON_GPU, reason="only a GPU's pool is mapped, and unmapped in sleep")
+def test_vllm_s_default_pool_hits_after_it_is_unmapped_in_sleep(model):
+    with running(
+        model("dense"), HOST, kv_cache_memory_bytes=None, enable_sleep_mode=True
+    ) as engine:
+        reply = assert_hits(engine, prompt(1), 128)
+        engine.sleep_and_wake(reset_connector=False)
+        assert engine.generate([prompt(1)]) == [(reply, 128)]
+
+
+def test_events_name_the_host_s_pages_as_vllm_names_its_own(dense):
+    def pages(events, medium):
+        stored = [e for e in events if e["type"] == "BlockStored" and e["medium"] == medium]
+        return (
+            stored[0]["parent_block_hash"],
+            [block for event in stored for block in event["block_hashes"]],
+            [token for event in stored for token in event["token_ids"]],
+            [keys for event in stored for keys in event["extra_keys"]],
+        )
+
+    dense.forget(reset_connector=True)
+    dense.take_events()
+    dense.generate([prompt(12)], 1, "salt")
+    events = dense.take_events()
+    _, hashes, tokens, _ = pages(events, "CPU")
+    assert pages(events, "CPU") == pages(events, "GPU") and tokens == prompt(12)[:128]
+    dense.forget(reset_connector=True)
+    (removed,) = (event for event in dense.take_events() if event["type"] == "BlockRemoved")
+    assert (removed["medium"], set(removed["block_hashes"])) == ("CPU", set(hashes))
+
+
+def test_the_lower_tiers_survive_a_restart_but_not_damage_or_other_weights(
+    model, tmp_path, damage, redis
+):
+    weights, tokens, remote = (
+        model("dense"),
+        prompt(13, 300),
+        {"remote": redis, "remote_timeout": 30},
+    )
+    with running(weights, on_disk(tmp_path / "kv") | remote) as engine:
+        (cold,) = engine.generate([tokens])
+    shutil.copytree(tmp_path / "kv", tmp_path / "damaged")
+    damage(tmp_path / "damaged")
+
+    with (
+        running(weights, on_disk(tmp_path / "kv"), kv_events_config=EVENTS) as restarted,
+        running(weights, on_disk(tmp_path / "damaged")) as damaged,
+        running(weights, HOST | remote) as elsewhere,
+    ):
+        assert restarted.generate([tokens]) == [(cold.tokens, 288)]
+        assert restarted.figures()["hit_tokens/disk"] == 288
+        assert [event.get("medium") for event in restarted.take_events()].count("STORAGE") == 9
+        (reply,) = damaged.generate([tokens])
+        assert reply.tokens == cold.tokens and reply.cached < 288
+        assert damaged.figures()["checksum_failures"] > 0
+        assert elsewhere.generate([tokens]) == [(cold.tokens, 288)]
+        assert elsewhere.figures()["hit_tokens/remote"] == 288
+
+    with running(
+        model("dense", seed=1, folder=weights), on_disk(tmp_path / "kv") | remote
+    ) as engine:
+        (reply,) = engine.generate([tokens])
+        assert reply.cached == 0 and reply.tokens != cold.tokens
+
+
+@pytest.mark.parametrize(
+    ("kind", "arguments", "token_bytes"),
+    [
+        ("dense", {"tensor_parallel_size": 2}, 1024),
+        ("dense", {"pipeline_parallel_size": 2}, 1024),
+        # Both ranks have the same latent rows, which are stored once.
+        ("latent", {"tensor_parallel_size": 2}, 2 * 576 * 4),
+    ],
+    ids=["tensor", "pipeline", "latent"],
+)
+@pytest.mark.skipif(ON_GPU and torch.cuda.device_count() < 2, reason="there is one GPU")
+def test_two_ranks_hit(model, kind, arguments, token_bytes):
+    with running(model(kind), HOST, **arguments) as engine:
+        reply = assert_hits(engine, prompt(14), 128)
+        assert engine.figures()["plain_bytes/host"] == 128 * token_bytes
+        assert_needs_its_blocks(engine, prompt(14), reply)
+
+
+@pytest.mark.parametrize("kind", ["sliding", "mamba"])
+def test_a_hybrid_hits_at_its_checkpoints(model, kind):
+    # The prefill takes several steps, so vLLM frees blocks that leave the window.
+    with running(model(kind), HOST, max_num_batched_tokens=96) as engine:
+        first = prompt(15, 200)
+        assert_needs_its_blocks(engine, first, assert_hits(engine, first, 192))
+
+        # A longer prompt goes on from that checkpoint, and leaves one of its own.
+        longer = first + prompt(16, 70)
+        (cold,) = engine.generate([longer], salt="cold")
+        for cached in (192, 256):
+            engine.forget()
+            assert engine.generate([longer]) == [(cold.tokens, cached)]
+
+        # vLLM has the first checkpoint, and Memra the second.
+        engine.forget()
+        engine.generate([first], 1)
+        assert engine.generate([longer]) == [(cold.tokens, 256)]
+
+
+def test_a_replica_behind_vllm_serve_hits_what_another_stored_and_outlives_the_server(
+    model, tmp_path_factory
+):
+    weights, folder = model("dense"), tmp_path_factory.mktemp("s")
+    settings = {"server": str(folder / "memra")}
+    with ExitStack() as stack:
+        command = ["memra-cache", "serve", "--socket", settings["server"], "--host", "32MiB"]
+        server = stack.enter_context(subprocess.Popen(command))
+        stack.callback(server.kill)
+        stack.enter_context(closing(Engine())).begin("serve", weights, settings, folder / "http")
+        first = stack.enter_context(running(weights, settings))
+        cold = first.generate([prompt(17), prompt(18)])
+
+        transport = httpx.HTTPTransport(uds=str(folder / "http"))
+        http = stack.enter_context(httpx.Client(transport=transport, base_url="http://localhost"))
+        wait_until_healthy(http)
+        assert complete(http, prompt(17)) == cold[0].tokens
+        metrics = http.get("/metrics").text
+        assert sample(metrics, "vllm:memra_hit_tokens_total", 'tier="host"') == 128
+        assert sample(metrics, "vllm:external_prefix_cache_hits_total") == 128
+
+        server.kill()
+        assert complete(http, prompt(18)) == cold[1].tokens
+        assert sample(http.get("/metrics").text, "vllm:memra_connected") == 0
+
+
+def wait_until_healthy(http):
+    for _ in range(1200):
+        try:
+            return http.get("/health").raise_for_status()
+        except httpx.HTTPError:
+            time.sleep(0.25)
+    pytest.fail("`vllm serve` did not start")
+
+
+def complete(http, tokens):
+    options = {"temperature": 0, "max_tokens": 4, "ignore_eos": True, "return_token_ids": True}
+    reply = http.post("/v1/completions", json={"prompt": tokens} | options, timeout=120)
+    return reply.raise_for_status().json()["choices"][0]["token_ids"]
+
+
+def sample(metrics, name, label=""):
+    (line,) = (
+        each for each in metrics.splitlines() if each.startswith(f"{name}{{") and label in each
+    )
+    return float(line.split()[-1])
+
+
+@pytest.mark.parametrize(
+    ("settings", "reason"),
+    [
+        (HOST | {"disk_sise": 1}, "no setting `disk_sise`: did you mean `disk_size`"),
+        ({}, "needs `host`"),
+        (HOST | {"server": "/s"}, "`host` cannot go with `server`"),
+        ({"host": 1.5}, "`host` takes str or int, not float"),
+        ({"host": -1}, "`host` cannot be -1"),
+    ],
+)
+def test_a_wrong_setting_is_refused_by_name(dense, settings, reason):
+    with pytest.raises(EngineError, match=f"InvalidError.*{reason}"):
+        dense.make_connector(settings)
+
+
+def test_another_version_of_vllm_is_refused(dense):
+    with pytest.raises(EngineError, match="UnavailableError.*0.35, and this is 0.36.0"):
+        dense.import_under("0.36.0")
+
+
+def test_a_block_is_taken_as_memory_has_it_unless_it_is_scattered(dense):
+    assert dense.rows_of([0, 2, 1, 3], pieces=2) == [list(range(16)), list(range(16, 32))]
+    with pytest.raises(EngineError, match="InvalidError.*scatters each block"):
+        dense.rows_of([1, 0, 2, 3], pieces=1)
+
+
+def test_a_hub_s_model_and_an_adapter_go_by_their_files(dense, tmp_path):
+    repository = tmp_path / "models--acme--tiny"
+    snapshot = repository / "snapshots/abc"
+    for folder in (snapshot, repository / "refs"):
+        folder.mkdir(parents=True)
+    (repository / "refs/main").write_text("abc")
+    seen = []
+    for weights in (b"old", b"new", b"old"):
+        (snapshot / "model.safetensors").write_bytes(weights)
+        seen.append((dense.hub_fingerprint("acme/tiny", tmp_path), dense.adapter_digest(snapshot)))
+    assert seen[0] == seen[2] and not set(seen[0]) & set(seen[1])
+    with pytest.raises(EngineError, match="InvalidError.*set `fingerprint`"):
+        dense.hub_fingerprint("s3://acme/tiny", tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("kind", "arguments", "reason"),
+    [
+        ("dense", {"prefix_caching_hash_algo": "xxhash"}, "xxhash, which can collide"),
+        ("mamba", {"enable_prefix_caching": False}, "without --enable-prefix-caching"),
+    ],
+)
+def test_an_engine_that_cannot_work_is_refused_at_start_up(model, kind, arguments, reason):
+    with closing(Engine()) as engine, pytest.raises(EngineError, match=f"InvalidError.*{reason}"):
+        engine.start(model(kind), HOST, **arguments)
