@@ -7,11 +7,12 @@ use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
 
+const ARCHIVE: &str = "files.tar.gz";
 const MOST_BYTES: u64 = 55 << 20;
 
 pub(crate) struct Bundle {
     folder: PathBuf,
-    bytes: u64,
+    files: Vec<String>,
 }
 
 impl Bundle {
@@ -19,36 +20,46 @@ impl Bundle {
     pub(crate) fn new(folder: &Path) -> Result<Self> {
         fs::create_dir_all(folder)
             .with_context(|| format!("cannot create {}", folder.display()))?;
-        Ok(Self { folder: folder.to_owned(), bytes: 0 })
+        Ok(Self { folder: folder.to_owned(), files: Vec::new() })
     }
 
     pub(crate) fn add_executable(&mut self, from: &Path, name: &str) -> Result<()> {
         let to = self.folder.join(name);
         let stripped = Command::new("strip").arg("-o").arg(&to).arg(from).status();
         ensure!(stripped.context("cannot run strip")?.success(), "cannot strip {}", from.display());
-        self.bytes += to.metadata()?.len();
+        self.files.push(name.into());
         Ok(())
     }
 
     pub(crate) fn add_file(&mut self, from: &Path, name: &str) -> Result<()> {
         let contents = fs::read(from).with_context(|| format!("cannot read {}", from.display()))?;
-        self.bytes += contents.len() as u64;
+        self.files.push(name.into());
         Ok(fs::write(self.folder.join(name), contents)?)
     }
 
-    /// Writes the `run` script, then runs it or says where it is.
+    /// Writes the `run` script, then runs it, or compresses the files and says where it is.
     pub(crate) fn finish(self, script: &str, run_now: bool) -> Result<()> {
-        let run = self.folder.join("run");
-        fs::write(&run, script)?;
+        let (run, archive) = (self.folder.join("run"), self.folder.join(ARCHIVE));
+        let unpack = format!("\n(cd \"$(dirname \"$0\")\" && tar -xzf {ARCHIVE}) || exit\n");
+        fs::write(&run, if run_now { script.into() } else { script.replacen('\n', &unpack, 1) })?;
         fs::set_permissions(&run, fs::Permissions::from_mode(0o755))?;
         if run_now {
             let status = Command::new(&run).status()?;
             ensure!(status.success(), "{} failed", run.display());
             return Ok(());
         }
-        let mebibytes = self.bytes >> 20;
-        ensure!(self.bytes <= MOST_BYTES, "the bundle is {mebibytes} MiB, over 55: select less");
-        eprintln!("Bundled {mebibytes} MiB. On the GPU host, run {}", run.display());
+        let mut tar = Command::new("tar");
+        tar.current_dir(&self.folder)
+            .args(["--remove-files", "-czf", ARCHIVE, "--"])
+            .args(&self.files);
+        ensure!(
+            tar.status().context("cannot run tar")?.success(),
+            "cannot write {}",
+            archive.display()
+        );
+        let bytes = archive.metadata()?.len();
+        ensure!(bytes <= MOST_BYTES, "the bundle is {} MiB, over 55: select less", bytes >> 20);
+        eprintln!("Bundled {} MiB. On the GPU host, run {}", bytes >> 20, run.display());
         Ok(())
     }
 }

@@ -50,7 +50,9 @@ pub(crate) fn run(bench: &Bench) {
         packed::by_layer(bench, "packed-by-layer", gpu, &sample()?)
     });
     for (name, pages) in [("packed-churn/2m", disk::LARGE), ("packed-churn/64k", disk::SMALL)] {
-        bench.on_gpu(name, |gpu| packed::after_churn(bench, name, gpu, pages, &sample()?));
+        bench.on_gpu(name, |gpu| packed::after_churn(bench, name, gpu, pages, &sample()?, true));
+        let name = &format!("{name}/plain");
+        bench.on_gpu(name, |gpu| packed::after_churn(bench, name, gpu, pages, &sample()?, false));
     }
     bench.on_gpu("restore-shared", |gpu| service::restore(gpu, &sample()?));
     bench.on_gpu("restore-shared/two-ranks-one-card", |gpu| {

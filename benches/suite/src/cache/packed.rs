@@ -35,12 +35,13 @@ pub(super) fn after_churn(
     gpu: &Device,
     (layers, heads): (usize, usize),
     sample: &Sample,
+    packs: bool,
 ) -> Result<Figure> {
     const HOST_BYTES: usize = 2 * GIB;
     const MOST_PAGES: usize = 32;
     let layout = Layout::dense(gpu, PAGE_TOKENS, layers, Attention::new(heads, 128, DType::BF16))?;
     let mut engine = Engine::dense(&layout, GIB)?.holding(Some(sample))?;
-    let cache = Cache::builder(&layout).host_budget(HOST_BYTES as u64).build()?;
+    let cache = Cache::builder(&layout).host_budget(HOST_BYTES as u64).packing(packs).build()?;
     let scope = cache.load_model(Model::new("bench"))?;
     let (plain, prompt) = (PlainCopy::new(gpu, GIB, Direction::Upload)?, engine.prompt.clone());
     let measure = |engine: &mut Engine| -> Result<Figure> {

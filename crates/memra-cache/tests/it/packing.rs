@@ -5,7 +5,7 @@ use std::path::Path;
 use memra_cache::{
     Builder, Cache, Error, Layout, Place, Plane, Pool, Scope, Skip, Tier, inspect_disk, verify_disk,
 };
-use memra_core::testing::{on_every_backend, on_every_pair};
+use memra_core::testing::{Rig, on_every_backend, on_every_pair};
 use memra_core::{DType, Device};
 use memra_pinned::Arena;
 use memra_pinned::packing::most_bytes;
@@ -277,8 +277,8 @@ fn a_damaged_packed_record_is_refused_whatever_it_holds() {
         // The sizes in the header, the table of tiles, or anywhere in the payload.
         let places = [header - 52..header - 32, header..header + 64, header..stream.len() - 53];
         for _ in 0..rng.usize(1..4) {
-            mutant[rng.usize(places[rng.clone().usize(..3)].clone())] ^=
-                [rng.u8(1..), 16][rng.usize(..2)];
+            let place = places[rng.usize(..3)].clone();
+            mutant[rng.usize(place)] ^= [rng.u8(1..), 16][rng.usize(..2)];
         }
         reseal(&mut mutant);
         match cache.import(&mutant[..]).finish() {
@@ -365,4 +365,65 @@ fn a_payloads_padding_on_disk_has_nothing_of_its_frames_earlier_contents() {
         file[4096..].chunks(size.next_multiple_of(512)).take(2).flat_map(|room| &room[size..]);
     assert!(padding.copied().eq([0; 2 * 384]));
     assert_eq!(verify_disk(folder.path()).unwrap().pages, 2);
+}
+
+fn promote_in_several_batches(rig: &Rig) {
+    // Enough pages for some to be sent ahead, and more bytes than one batch takes.
+    const ROW: usize = 512 << 10;
+    let layout = Layout::new(1, [Plane::rows("kv", rig.device(), DType::BF16, ROW / 2)]).unwrap();
+    let (mut engine, tokens, stream) =
+        (lifelike(&layout), text(1, 150), rig.device().stream().unwrap());
+    let (cache, scope) = open(sized(&layout, 160, 160));
+    engine.store(&cache, &scope, &tokens);
+    cache.demote().unwrap();
+    assert_eq!(engine.restore(&cache, &scope, &and_next(&tokens)).tokens_from(Tier::Host), 150);
+    assert_idle(&cache);
+
+    let (expected, mut memory) =
+        (engine.read(0, 150 * ROW), Root::alloc(rig.device(), 160 * ROW).unwrap());
+    let pool =
+        unsafe { Pool::register(&layout, [memory.view_mut(DType::U8, &[160, ROW]).unwrap()]) }
+            .unwrap();
+    let (cache, scope) = open(sized(&layout, 0, 160).pool(pool));
+    let admit = || {
+        cache.lookup(&scope, &and_next(&tokens)).unwrap().into_table(Place::NONE, &stream).unwrap()
+    };
+    let (mut table, _) = admit();
+    table.grow(150, &stream).unwrap();
+    for (&block, row) in table.blocks().iter().zip(expected.chunks(ROW)) {
+        let all = memory.view_mut(DType::U8, &[160 * ROW]).unwrap();
+        all.narrow(0, block as usize * ROW, ROW).unwrap().upload(row, &stream).unwrap();
+    }
+    table.publish(&tokens, Place::NONE, &stream).unwrap().wait().unwrap();
+    drop(table);
+    cache.settle().and_then(|()| cache.demote()).unwrap();
+    memory
+        .view_mut(DType::U8, &[160 * ROW])
+        .unwrap()
+        .upload(&vec![0xee_u8; 160 * ROW], &stream)
+        .unwrap();
+    stream.synchronize().unwrap();
+    let (table, restored) = admit();
+    assert_eq!(restored.wait().unwrap().tokens_from(Tier::Host), 150);
+    let held: Vec<u8> = memory.view(DType::U8, &[160 * ROW]).unwrap().download(&stream).unwrap();
+    assert!(
+        table
+            .blocks()
+            .iter()
+            .zip(expected.chunks(ROW))
+            .all(|(&block, row)| held[block as usize * ROW..][..ROW] == *row)
+    );
+    drop(table);
+    assert_idle(&cache);
+}
+
+#[test]
+fn a_hit_that_is_promoted_in_several_batches_comes_back_whole() {
+    promote_in_several_batches(&Rig::simulated(1));
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn gpu_hit_that_is_promoted_in_several_batches_comes_back_whole() {
+    promote_in_several_batches(&Rig::gpu());
 }
