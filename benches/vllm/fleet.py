@@ -75,7 +75,8 @@ def _transfer(connector: str, host: int, lmcache_module: str | None) -> dict[str
         "memra": {
             "kv_connector": "MemraConnector",
             "kv_connector_module_path": "memra_llm.vllm",
-            "kv_connector_extra_config": {"host": host},
+            # The benchmarks empty the GPU by a reset, which the peers' caches outlive too.
+            "kv_connector_extra_config": {"host": host, "fixed_weights": True},
         },
         "offloader": {
             "kv_connector": "OffloadingConnector",

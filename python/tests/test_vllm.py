@@ -301,6 +301,7 @@ def sample(metrics, name, label=""):
     ("settings", "reason"),
     [
         (HOST | {"disk_sise": 1}, "no setting `disk_sise`: did you mean `disk_size`"),
+        (HOST | {"disk": "/kv"}, "`disk` and `disk_size` go together"),
         ({}, "needs `host`"),
         (HOST | {"server": "/s"}, "`host` cannot go with `server`"),
         ({"host": 1.5}, "`host` takes str or int, not float"),
@@ -332,10 +333,40 @@ def test_a_hub_s_model_and_an_adapter_go_by_their_files(dense, tmp_path):
     seen = []
     for weights in (b"old", b"new", b"old"):
         (snapshot / "model.safetensors").write_bytes(weights)
-        seen.append((dense.hub_fingerprint("acme/tiny", tmp_path), dense.adapter_digest(snapshot)))
+        seen.append((dense.fingerprint_of("acme/tiny", tmp_path), dense.adapter_digest(snapshot)))
     assert seen[0] == seen[2] and not set(seen[0]) & set(seen[1])
     with pytest.raises(EngineError, match="InvalidError.*set `fingerprint`"):
-        dense.hub_fingerprint("s3://acme/tiny", tmp_path)
+        dense.fingerprint_of("s3://acme/tiny", tmp_path)
+
+    before = dense.fingerprint_of(str(snapshot), tmp_path)
+    (snapshot / "model.safetensors.index.json").write_text("{}")
+    assert dense.fingerprint_of(str(snapshot), tmp_path) != before
+    assert dense.fingerprint_of(str(snapshot), tmp_path, time.time() - 60).startswith("unique:")
+    for are_shared in (False, True):
+        first, again, changed = dense.digests_around_a_change(snapshot, are_shared)
+        assert first == again != changed
+
+
+def test_new_weights_and_a_plain_reset_neither_hit_old_state_nor_spoil_it(model, tmp_path):
+    old, new, settings = model("dense"), model("dense", seed=1), on_disk(tmp_path)
+    with running(old, settings | {"fixed_weights": False}) as engine:
+        (before,) = engine.generate([prompt(1)])
+        engine.load_weights(new)
+        after, _ = engine.generate([prompt(1), prompt(2)])
+        assert after.cached == 0 and after.tokens != before.tokens
+    with running(old, settings) as engine:
+        kept, other = engine.generate([prompt(1), prompt(2)])
+        assert (kept, other.cached) == ((before.tokens, 128), 0)
+
+
+def test_packed_state_gives_the_tokens_of_vllm_s_own_hit(model):
+    with running(model("dense"), HOST, dtype="bfloat16") as engine:
+        _, own = (engine.generate([prompt(1)])[0] for _ in range(2))
+        engine.forget()
+        assert own.cached == 128 and engine.generate([prompt(1)]) == [own]
+        figures = engine.figures()
+        assert figures["hit_tokens/host"] == 128
+        assert figures["used_bytes/host"] < 0.8 * figures["plain_bytes/host"]
 
 
 @pytest.mark.parametrize(

@@ -74,9 +74,13 @@ class MemraConnector(KVConnectorBase_V1, SupportsHMA):
         super().bind_kv_cache_manager(kv_cache_manager)
         reset = kv_cache_manager.reset_prefix_cache
 
-        # A reset fails while any block is held, and vLLM tells no connector beforehand.
+        # A reset fails while any block is held, and it is how trainers say that the weights have
+        # changed. By default vLLM tells no connector of it.
         def settle_and_reset() -> bool:
-            self._scheduler.stores.settle()
+            if self._settings.fixed_weights:
+                self._scheduler.stores.settle()
+            else:
+                self._scheduler.reset()
             return reset()
 
         kv_cache_manager.reset_prefix_cache = settle_and_reset

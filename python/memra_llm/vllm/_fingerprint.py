@@ -4,7 +4,10 @@ from __future__ import annotations
 
 import hashlib
 import json
+import os
 import secrets
+import time
+from collections.abc import Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 
@@ -14,10 +17,19 @@ from vllm.lora.request import LoRARequest
 
 from ..errors import InvalidError, MemraError
 from ..identity import fingerprint_files
+from ._log import logger
 from ._planes import Layer
 from ._settings import Settings
 
 _WEIGHT_SUFFIXES = {".safetensors", ".bin", ".pt", ".pth", ".gguf", ".tensors"}
+# The ends of the names of files that say how the weights are read, or how media are prepared.
+_DESCRIPTIONS = (
+    ".index.json",
+    "adapter_config.json",
+    "processor_config.json",
+    "quant_config.json",
+    "quantize_config.json",
+)
 
 
 def unique() -> str:
@@ -29,6 +41,9 @@ def fingerprint(config: VllmConfig, settings: Settings, ranks: list[list[Layer]]
     """Covers all that decides a block's bytes. It reads every weight, unless nothing is shared."""
     if not settings.outlives_engine:
         return unique()
+    is_trained = config.weight_transfer_config or config.load_config.load_format == "dummy"
+    if is_trained and not settings.fixed_weights:
+        return _unshared("its weights may be replaced in memory, and `fixed_weights` is not set")
     models, speculation = [config.model_config], config.speculative_config
     draft = speculation and speculation.draft_model_config
     if draft and draft is not config.model_config:
@@ -37,6 +52,8 @@ def fingerprint(config: VllmConfig, settings: Settings, ranks: list[list[Layer]]
         "vllm": vllm.__version__,
         "weights": settings.fingerprint or [_weights(config, model) for model in models],
         "models": [_arithmetic(model) for model in models],
+        "loader": config.load_config.model_loader_extra_config,
+        "adapters": config.lora_config and config.lora_config.lora_dtype,
         "speculation": speculation and speculation.method,
         "cache": [
             config.cache_config.cache_dtype,
@@ -53,24 +70,31 @@ def fingerprint(config: VllmConfig, settings: Settings, ranks: list[list[Layer]]
 class Adapters:
     """Digests of adapters' files. vLLM's hashes have only an adapter's name and path."""
 
-    def __init__(self) -> None:
+    def __init__(self, are_shared: bool) -> None:
+        self._are_shared, self._unique = are_shared, unique()
         self._thread = ThreadPoolExecutor(1, "memra-adapters")
-        self._digests: dict[tuple[int, str], Future[str]] = {}
+        self._digests: dict[str, Future[str]] = {}
 
     def digest(self, adapter: LoRARequest) -> str | None:
         """It is `None` until the files have been read."""
-        key = adapter.lora_int_id, adapter.lora_path
-        if key not in self._digests:
-            self._digests[key] = self._thread.submit(_adapter_digest, adapter.lora_path)
-        return self._digests[key].result() if self._digests[key].done() else None
+        try:
+            files = _weight_files(adapter.lora_path, None)
+            changed = _last_change(files)
+        except OSError:
+            return unique()
+        # Nothing says which version of files that have changed under it the engine has loaded.
+        if not self._are_shared or not files or changed > _process_start():
+            return f"{self._unique}:{adapter.lora_int_id}:{changed}"
+        if adapter.lora_path not in self._digests:
+            self._digests[adapter.lora_path] = self._thread.submit(_adapter_digest, files)
+        digest = self._digests[adapter.lora_path]
+        return digest.result() if digest.done() else None
 
 
-def _adapter_digest(name: str) -> str:
+def _adapter_digest(files: list[Path]) -> str:
     try:
-        return fingerprint_files(
-            _weight_files(name, None) + list(Path(name).glob("adapter_config.json"))
-        )
-    except (MemraError, OSError):
+        return _contents(files)
+    except MemraError:
         return unique()
 
 
@@ -78,13 +102,41 @@ def _weights(config: VllmConfig, model: ModelConfig) -> str:
     if config.load_config.load_format == "dummy":
         return f"dummy:{model.seed}"
     name = model.model_weights or model.model
-    files = _weight_files(name, model.revision, config.load_config.download_dir)
-    if not files:
+    # A branch of the hub may have moved since the model was loaded.
+    revision = getattr(model.hf_config, "_commit_hash", None) if name == model.model else None
+    files = _weight_files(name, revision or model.revision, config.load_config.download_dir)
+    if not any(file.suffix != ".json" for file in files):
         raise InvalidError(
             f"MemraConnector found no files of weights for `{name}` on this machine: "
             "set `fingerprint` to text that changes whenever the weights do"
         )
-    return fingerprint_files(files)
+    contents = _contents(files)
+    if Path(name).exists() and _last_change(files) > _process_start():
+        return _unshared(f"the files of `{name}` have changed since it started")
+    return contents
+
+
+def _unshared(reason: str) -> str:
+    logger.warning("This engine shares no state with other processes or later runs: %s", reason)
+    return unique()
+
+
+def _contents(files: list[Path]) -> str:
+    with ThreadPoolExecutor(8) as threads:
+        digests = threads.map(lambda file: f"{file.name}={fingerprint_files([file])}", files)
+        return hashlib.sha256(json.dumps(sorted(digests)).encode()).hexdigest()
+
+
+def _last_change(files: Iterable[Path]) -> float:
+    """Unlike a file's modification time, its change time cannot be set back."""
+    return max((max(file.stat().st_ctime, file.lstat().st_ctime) for file in files), default=0)
+
+
+def _process_start() -> float:
+    ticks = int(Path("/proc/self/stat").read_text().rpartition(")")[2].split()[19])
+    age = time.clock_gettime(time.CLOCK_BOOTTIME) - ticks / os.sysconf("SC_CLK_TCK")
+    # The start is rounded down to a tick.
+    return time.time() - age + 1 / os.sysconf("SC_CLK_TCK")
 
 
 def _weight_files(name: str, revision: str | None, downloads: str | None = None) -> list[Path]:
@@ -104,7 +156,11 @@ def _weight_files(name: str, revision: str | None, downloads: str | None = None)
         if not folders:
             return []
         folder = folders[0]
-    return [path for path in folder.iterdir() if path.suffix in _WEIGHT_SUFFIXES]
+    return [
+        path
+        for path in folder.iterdir()
+        if path.suffix in _WEIGHT_SUFFIXES or path.name.endswith(_DESCRIPTIONS)
+    ]
 
 
 def _arithmetic(model: ModelConfig) -> dict[str, object]:
@@ -114,10 +170,12 @@ def _arithmetic(model: ModelConfig) -> dict[str, object]:
     text = json.dumps(config, sort_keys=True, default=str)
     # These kinds of RoPE rotate keys by how long a context may be.
     by_length = any(f'"{kind}"' in text for kind in ("longrope", "su", "dynamic"))
+    media = model.multimodal_config
     return {
         "config": text,
         "dtype": model.dtype,
-        "quantization": model.quantization,
+        "quantization": [model.quantization, model.quantization_config],
+        "media": media and [media.mm_processor_kwargs, media.media_io_kwargs],
         "no window": model.disable_sliding_window,
         "length": model.max_model_len if by_length else None,
     }

@@ -38,6 +38,8 @@ def groups_of(config: VllmConfig, cache: KVCacheConfig) -> list[Group]:
         raise refusal(f"the block hash {algorithm}, which can collide: use sha256")
     if parallel.decode_context_parallel_size > 1 or parallel.prefill_context_parallel_size > 1:
         raise refusal("context parallelism, which spreads a block's tokens over ranks")
+    if parallel.distributed_executor_backend == "external_launcher" and parallel.world_size > 1:
+        raise refusal("an external launcher, which gives each rank a scheduler of its own")
     if config.kv_transfer_config.kv_role != "kv_both":
         raise refusal(f"the kv_role {config.kv_transfer_config.kv_role}: use kv_both")
     if not cache.kv_cache_groups:

@@ -63,7 +63,7 @@ class SchedulerHalf:
         self._settings, self._keys = settings, Keys(layout, cache.hash_block_size)
         self._is_recurrent = any(group.is_recurrent for group in groups)
         self._client = Scheduler(handshake.socket, layout, wait=CONNECT_SECONDS)
-        self._adapters = _fingerprint.Adapters()
+        self._adapters = _fingerprint.Adapters(settings.outlives_engine)
         self._requests: dict[str, _Tracked] = {}
         self._prefilling: dict[str, _Tracked] = {}
         self._loads: list[Load] = []
@@ -199,7 +199,7 @@ class SchedulerHalf:
             self.events.follow(fingerprint)
 
     def _scope_of(self, request: Request) -> Scope | None:
-        if request.lora_request is None or not self._settings.outlives_engine:
+        if request.lora_request is None:
             return self._scope
         digest = self._adapters.digest(request.lora_request)
         return None if digest is None else self._scope.adapter(digest)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import difflib
+import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -21,7 +22,12 @@ _TIER_TYPES: dict[str, tuple[type, ...]] = {
     "packing": (bool,),
     "io_timeout": _NUMBER,
 }
-_TYPES = _TIER_TYPES | {"server": (str,), "fingerprint": (str,), "remote_timeout": _NUMBER}
+_TYPES = _TIER_TYPES | {
+    "server": (str,),
+    "fingerprint": (str,),
+    "fixed_weights": (bool,),
+    "remote_timeout": _NUMBER,
+}
 
 
 @dataclass(frozen=True)
@@ -29,12 +35,16 @@ class Settings:
     tiers: dict[str, Any] = field(default_factory=dict)
     server: str | None = None
     fingerprint: str | None = None
+    fixed_weights: bool = False
     remote_timeout: float = 1.0
 
     @classmethod
     def parse(cls, given: Mapping[str, Any]) -> Settings:
         for key, value in given.items():
             _check(key, value)
+        # No shell expands a `~` inside JSON.
+        paths = {key: os.path.expanduser(given[key]) for key in ("disk", "server") if key in given}
+        given = {**given, **paths}
         tiers = {key: value for key, value in given.items() if key in _TIER_TYPES}
         if "server" in given and tiers:
             raise InvalidError(
@@ -44,6 +54,8 @@ class Settings:
             raise InvalidError(
                 'MemraConnector needs `host`, such as "64GiB", or the socket of a `server`'
             )
+        if ("disk" in given) != ("disk_size" in given):
+            raise InvalidError("`disk` and `disk_size` go together")
         return cls(tiers, **{key: value for key, value in given.items() if key not in tiers})
 
     @property

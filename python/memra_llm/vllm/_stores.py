@@ -6,7 +6,7 @@ from collections import deque
 from dataclasses import dataclass
 
 from vllm.v1.core.kv_cache_manager import KVCacheManager
-from vllm.v1.core.kv_cache_utils import KVCacheBlock
+from vllm.v1.core.kv_cache_utils import KVCacheBlock, get_block_hash
 from vllm.v1.request import Request
 
 from .._native import DigestPrompt, Scheduler, SharedLease, Stored, Ticket
@@ -67,6 +67,9 @@ class Stores:
                 blocks = owned[number][part]
             else:
                 blocks = [pool.blocks[states[number]]] if states and number in states else []
+                # vLLM may have given the block to another request since it offered the state.
+                digest = self._keys.digests(request)[position // self._keys.layout.page_tokens - 1]
+                blocks = [block for block in blocks if _has_digest(block, digest)]
             if len(blocks) < part.stop - part.start or any(block.is_null for block in blocks):
                 return False
             tables.append([0] * part.start + [block.block_id for block in blocks])
@@ -127,3 +130,7 @@ class Stores:
     def _release(self, draft: _Draft) -> None:
         # vLLM evicts in this order, and a prompt's end is of no use without its start.
         self._manager.block_pool.free_blocks(reversed(draft.held))
+
+
+def _has_digest(block: KVCacheBlock, digest: bytes) -> bool:
+    return block.block_hash is not None and bool(get_block_hash(block.block_hash) == digest)

@@ -62,7 +62,8 @@ class Driver(Parts):
         return models.save(kind, folder, seed)
 
     def start(self, model: Path, settings: dict[str, object], **arguments: object) -> None:
-        self._llm = LLM(str(model), **_arguments(settings) | arguments)
+        # Tests empty vLLM's own blocks by a reset.
+        self._llm = LLM(str(model), **_arguments({"fixed_weights": True} | settings) | arguments)
         self._engine = self._llm.llm_engine
         self._scheduler = self._engine.engine_core.engine_core.scheduler
         self._scheduler.kv_event_publisher.publish = lambda batch: self._events.extend(batch.events)
@@ -127,6 +128,11 @@ class Driver(Parts):
         """Leaves nothing in vLLM's own blocks. It fails if any is still held."""
         assert self._llm.reset_prefix_cache(reset_connector=reset_connector)
         self._llm.collective_rpc("zero_blocks")
+
+    def load_weights(self, model: Path) -> None:
+        """Replaces the weights in memory, as a trainer does."""
+        self._llm.collective_rpc("reload_weights", kwargs={"weights_path": str(model)})
+        self._llm.reset_prefix_cache()
 
     def sleep_and_wake(self, reset_connector: bool) -> None:
         self._llm.sleep(reset_connector=reset_connector)
