@@ -52,11 +52,21 @@ impl Router {
 
     /// The tokens that it expects to hit on the device, and in all tiers.
     fn matches(&self, request: &Request) -> [usize; 2] {
-        let options = BlockHashOptions { lora_name: request.adapter, cache_namespace: request.tenant, ..Default::default() };
+        let options = BlockHashOptions {
+            lora_name: request.adapter,
+            cache_namespace: request.tenant,
+            ..Default::default()
+        };
         let hashes = compute_block_hash_for_seq(&request.tokens, PAGE as u32, options);
         let device = self.device.find_match_details(hashes.clone(), false);
-        let lower = query_lower_tiers_with_options(&self.lower, &hashes, &device, LowerTierQueryOptions::default());
-        let on_device = device.overlap_scores.scores.get(&WORKER).map_or(0, |&blocks| blocks as usize);
+        let lower = query_lower_tiers_with_options(
+            &self.lower,
+            &hashes,
+            &device,
+            LowerTierQueryOptions::default(),
+        );
+        let on_device =
+            device.overlap_scores.scores.get(&WORKER).map_or(0, |&blocks| blocks as usize);
         let below: usize = lower.values().filter_map(|tier| tier.hits.get(&WORKER)).sum();
         [on_device * PAGE, (on_device + below) * PAGE]
     }
@@ -96,11 +106,13 @@ fn after_a_replay_the_routers_matches_equal_the_caches_probe() {
     let builder = Cache::builder(&layout).device_budget(40 << 12).host_budget(80 << 12);
     let cache = builder.disk(folder.path(), 400 << 12).events(1 << 16).build().unwrap();
     let model = cache.load_model(Model::new("model").with_fingerprint("weights")).unwrap();
-    let (stream, mut memory) = (cpu.stream().unwrap(), Root::alloc(&cpu, MOST_TOKENS * 256).unwrap());
+    let (stream, mut memory) =
+        (cpu.stream().unwrap(), Root::alloc(&cpu, MOST_TOKENS * 256).unwrap());
     let mut state = State::new(&layout);
     state.bind(0, memory.view_mut(DType::U8, &[MOST_TOKENS, 256]).unwrap()).unwrap();
 
-    let (requests, mut router): (Vec<_>, _) = ((0..400).map(Request::number).collect(), Router::new(&layout));
+    let (requests, mut router): (Vec<_>, _) =
+        ((0..400).map(Request::number).collect(), Router::new(&layout));
     for request in &requests {
         let mut lease = cache.lookup(&request.scope(&model), &request.tokens).unwrap();
         assert!(!lease.restore_and_wait(&state, &stream).unwrap().failed());
@@ -115,7 +127,11 @@ fn after_a_replay_the_routers_matches_equal_the_caches_probe() {
     for request in &requests {
         let probe = cache.probe(&request.scope(&model), &request.tokens).unwrap();
         let expected = [probe.tokens_from(Tier::Device), probe.tokens()];
-        assert_eq!([router.matches(request), late_router.matches(request)], [expected; 2], "{request:?}");
+        assert_eq!(
+            [router.matches(request), late_router.matches(request)],
+            [expected; 2],
+            "{request:?}"
+        );
         for (tokens, tier) in by_tier.iter_mut().zip([Tier::Device, Tier::Host, Tier::Disk]) {
             *tokens += probe.tokens_from(tier);
         }
