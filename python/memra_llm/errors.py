@@ -13,7 +13,11 @@ class InvalidError(MemraError, ValueError):
 
 
 class TryLaterError(MemraError):
-    """A resource is short now, or a wait ran out of time. The same call may succeed later."""
+    """A resource is short or out of reach now. The same call may succeed later."""
+
+
+class WaitTimeoutError(TryLaterError, TimeoutError):
+    """`Ticket.wait` ran out of time. The work goes on, and the ticket can be waited for again."""
 
 
 class CorruptError(MemraError):

@@ -22,7 +22,7 @@ use crate::{device, stats, tensor};
 
 /// A prefix cache over device memory, pinned host memory, a disk and a remote store.
 ///
-/// `device`, `host` and `disk_size` are the tiers' budgets, in bytes or as text such as `"64GiB"`.
+/// `device_size`, `host` and `disk_size` are the tiers' budgets, in bytes or as text like `"64GiB"`.
 /// `disk` is a folder that is this cache's alone until it is closed, and `remote` a Redis URL. Both
 /// are read through the host tier. `tenant_share` is the most of each tier that a tenant may have,
 /// and `io_timeout` bounds a load from the disk, in seconds.
@@ -43,14 +43,14 @@ pub struct Cache {
 impl Cache {
     #[new]
     #[pyo3(signature = (
-        layout, *, device=None, host=None, disk=None, disk_size=None, remote=None, pool=None,
+        layout, *, device_size=None, host=None, disk=None, disk_size=None, remote=None, pool=None,
         eviction="adaptive", packing=None, staging=None, tenant_share=None, io_timeout=None,
     ))]
     #[expect(clippy::too_many_arguments, reason = "they are Python's keywords")]
     fn new(
         py: Python<'_>,
         layout: &Layout,
-        device: Option<Size>,
+        device_size: Option<Size>,
         host: Option<Size>,
         disk: Option<PathBuf>,
         disk_size: Option<Size>,
@@ -63,8 +63,10 @@ impl Cache {
         io_timeout: Option<Seconds>,
     ) -> Result<Self> {
         let layout = layout.0.clone();
-        if device.is_some() && pool.is_some() {
-            return Err(invalid("give `device` or `pool`, not both: a pool is the device tier"));
+        if device_size.is_some() && pool.is_some() {
+            return Err(invalid(
+                "give `device_size` or `pool`, not both: a pool is the device tier",
+            ));
         }
         let tiers = Tiers {
             disk,
@@ -77,7 +79,7 @@ impl Cache {
         };
         let builder = with_options!(
             tiers.checked()?(memra_cache::Cache::builder(&layout))?,
-            device_budget(device.map(|size| size.0)),
+            device_budget(device_size.map(|size| size.0)),
             host_budget(host.map(|size| size.0)),
             pool(pool.map(|tensors| register(&layout, &tensors)).transpose()?),
             staging(staging.map(|size| size.0)),
@@ -113,7 +115,7 @@ impl Cache {
     /// Finds the longest hit for `tokens`, and leases it. A miss is a lease of no tokens.
     ///
     /// It never waits. With `remote_timeout`, it also asks the remote tier for that many seconds.
-    /// What that delivers joins the hit once `Lease.loaded` is true, or `Lease.wait` has returned.
+    /// What that delivers joins the hit once `Lease.poll` or `Lease.wait` has seen the load end.
     #[pyo3(signature = (scope, tokens, *, remote_timeout=None))]
     fn lookup(
         &self,
@@ -134,14 +136,19 @@ impl Cache {
         self.call(py, |cache| cache.probe(&scope.0, &tokens.0)).map(Probe::from)
     }
 
-    /// Starts bringing a hit from the disk and remote tiers to the host, for a later `lookup`.
+    /// Starts bringing a hit from the disk and remote tiers to the host, for a later `lookup`. The
+    /// remote tier is given up on after `timeout` seconds.
+    #[pyo3(signature = (scope, tokens, *, timeout))]
     fn prefetch(&self, py: Python<'_>, scope: &Scope, tokens: Ids, timeout: Seconds) -> Result<()> {
         self.call(py, |cache| cache.prefetch(&scope.0, &tokens.0, timeout.0).map(drop))
     }
 
     /// Queues storing the whole pages of `tokens` that the cache lacks, and a checkpoint if its
     /// planes are bound. `Lease.store` does the same without matching the whole context again.
-    #[pyo3(signature = (scope, tokens, state, *, blocks=None, stream=None))]
+    ///
+    /// The eviction policy learns from `reply_tokens`, the length of the prompt's reply.
+    #[pyo3(signature = (scope, tokens, state, *, blocks=None, reply_tokens=0, stream=None))]
+    #[expect(clippy::too_many_arguments, reason = "they are Python's keywords")]
     fn store(
         &self,
         py: Python<'_>,
@@ -149,18 +156,21 @@ impl Cache {
         tokens: Ids,
         state: &State,
         blocks: Option<Tables>,
+        reply_tokens: usize,
         stream: Option<&Bound<'_, PyAny>>,
     ) -> Result<Ticket> {
-        let transfer = Transfer::new(py, &self.layout, Some(state), blocks, stream)?;
+        let transfer = Transfer::new(py, &self.layout, Some(state), blocks, stream)?
+            .reply_tokens(reply_tokens);
         let ticket = self.call(py, |cache| {
             transfer.run(|place, streams| cache.store(&scope.0, &tokens.0, place, streams))
         })?;
         Ok(Ticket::new(ticket, Stored::from))
     }
 
-    /// Blocks until the remote tier has what memory has of `tokens`, and returns how many that is.
-    fn share(&self, py: Python<'_>, scope: &Scope, tokens: Ids) -> Result<usize> {
-        self.call(py, |cache| cache.share(&scope.0, &tokens.0)?.wait())
+    /// Starts writing what memory has of `tokens` to the remote tier. The ticket tells how many
+    /// tokens that then has.
+    fn share(&self, py: Python<'_>, scope: &Scope, tokens: Ids) -> Result<Ticket> {
+        self.call(py, |cache| cache.share(&scope.0, &tokens.0)).map(Ticket::sharing)
     }
 
     /// Blocks until the disk and remote tiers have everything that is in memory. It raises
@@ -206,12 +216,11 @@ impl Cache {
         self.call(py, |cache| cache.stats().to_prometheus_with(&labels))
     }
 
-    /// Finishes the writes that are queued, and gives up the cache. Its memory and folder are free
-    /// once its leases and tables are closed too.
+    /// Flushes the cache and gives it up. It is closed even if the `flush` raises. Its memory and
+    /// folder are free once its leases and tables are closed too.
     fn close(&self, py: Python<'_>) -> Result<()> {
-        let Ok(cache) = self.cache.quick(py, |cache| cache.clone()) else { return Ok(()) };
-        self.cache.close(py);
-        Ok(py.detach(move || cache.settle())?)
+        let Some(cache) = self.cache.take(py) else { return Ok(()) };
+        Ok(py.detach(move || cache.flush())?)
     }
 
     fn __enter__(slf: Py<Self>) -> Py<Self> {

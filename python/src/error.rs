@@ -1,11 +1,13 @@
 //! Turns the crates' errors into the exceptions of `memra_llm.errors`.
 
+use memra_cache::memra_pinned::wait;
 use memra_core::ErrorKind;
 use pyo3::{PyErr, import_exception};
 
 import_exception!(memra_llm.errors, MemraError);
 import_exception!(memra_llm.errors, InvalidError);
 import_exception!(memra_llm.errors, TryLaterError);
+import_exception!(memra_llm.errors, WaitTimeoutError);
 import_exception!(memra_llm.errors, CorruptError);
 import_exception!(memra_llm.errors, DeviceLostError);
 import_exception!(memra_llm.errors, UnavailableError);
@@ -22,7 +24,7 @@ pub fn invalid(message: impl Into<String>) -> Error {
 
 /// The error for a wait that ran out of time.
 pub fn timed_out() -> Error {
-    Error::new(ErrorKind::TryLater, "the wait ran out of time".into())
+    Error(WaitTimeoutError::new_err("the work has not ended yet"))
 }
 
 impl Error {
@@ -38,10 +40,14 @@ impl Error {
     }
 }
 
+/// An error that matches the pattern after its type is a wait that ran out of time.
 macro_rules! from_errors_with_a_kind {
-    ($($error:ty),*) => {$(
+    ($($error:ty $(: $timeout:pat)?),*) => {$(
         impl From<$error> for Error {
             fn from(error: $error) -> Self {
+                $(if let $timeout = error {
+                    return timed_out();
+                })?
                 Self::new(error.kind(), error.to_string())
             }
         }
@@ -49,9 +55,9 @@ macro_rules! from_errors_with_a_kind {
 }
 
 from_errors_with_a_kind!(
-    memra_cache::Error,
+    memra_cache::Error: memra_cache::Error::Wait(wait::Error::Timeout(_)),
     memra_core::Error,
-    memra_sampler::Error,
+    memra_sampler::Error: memra_sampler::Error::Wait(wait::Error::Timeout(_)),
     memra_sampler::RowError,
     memra_tensor::Error
 );

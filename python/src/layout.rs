@@ -68,7 +68,7 @@ impl Plane {
 
     /// The same plane on `count` ranks from `first` on, which have the same bytes of it. Those are
     /// stored once. Without this, a plane is rank 0's.
-    #[pyo3(signature = (first, count=1))]
+    #[pyo3(signature = (first, *, count=1))]
     fn on_ranks(&self, first: usize, count: usize) -> Self {
         Self(self.0.clone().on_ranks(first..first.saturating_add(count)))
     }
@@ -107,12 +107,17 @@ impl Layout {
         Ok(Self(if digest_keys { layout.with_digest_keys()? } else { layout }))
     }
 
-    /// What stands for a prompt of `tokens` tokens in every call, given 32 bytes for each whole page.
+    /// What stands for a prompt of `token_count` tokens in every call, given 32 bytes for each whole
+    /// page.
     ///
     /// Pages with equal digests are taken to be equal, so hash all that a page depends on.
-    fn digest_prompt(&self, digests: Vec<PyBackedBytes>, tokens: usize) -> Result<DigestPrompt> {
+    fn digest_prompt(
+        &self,
+        digests: Vec<PyBackedBytes>,
+        token_count: usize,
+    ) -> Result<DigestPrompt> {
         let digests = digests.iter().map(|digest| exactly("a digest", digest));
-        Ok(DigestPrompt(self.0.digest_prompt(&digests.collect::<Result<Vec<_>>>()?, tokens)?))
+        Ok(DigestPrompt(self.0.digest_prompt(&digests.collect::<Result<Vec<_>>>()?, token_count)?))
     }
 
     /// Attention in every layer. Layer `n` has the planes `k.n` and `v.n`, in that order.

@@ -1,13 +1,12 @@
 //! A hit, from its lookup to its last store.
 
-use memra_cache::LoadStatus;
 use pyo3::prelude::*;
 use pyo3::types::PyTuple;
 
 use crate::arguments::{Ids, Tables};
 use crate::error::Result;
 use crate::handle::Handle;
-use crate::results::{Restored, Stored};
+use crate::results::{Restored, Stored, status_name};
 use crate::state::{State, Transfer};
 use crate::table::BlockTable;
 use crate::ticket::Ticket;
@@ -35,9 +34,12 @@ impl Lease {
         self.lease.quick(py, |lease| lease.tokens())
     }
 
-    /// Whether the hit's load from the disk or the remote tier has ended. It never waits.
-    fn loaded(&self, py: Python<'_>) -> Result<bool> {
-        self.lease.quick(py, |lease| lease.poll() != LoadStatus::Loading)
+    /// How far the hit has loaded from the disk or the remote tier. It never waits.
+    ///
+    /// It is `"loading"`, then `"resident"`, or `"gave_up"` if some of it did not arrive. After
+    /// either, the hit is what arrived, and `tokens` may have changed.
+    fn poll(&self, py: Python<'_>) -> Result<&'static str> {
+        self.lease.quick(py, |lease| status_name(lease.poll()))
     }
 
     /// Blocks until the load has ended, and returns the length of the hit that arrived.
@@ -55,7 +57,7 @@ impl Lease {
 
     /// The positions in this prompt at which a checkpoint is worth storing, in order. The next turn
     /// will not repeat the prompt's last `dropped_suffix` tokens.
-    #[pyo3(signature = (dropped_suffix=0))]
+    #[pyo3(signature = (*, dropped_suffix=0))]
     fn plan_checkpoints(&self, py: Python<'_>, dropped_suffix: usize) -> Result<Vec<usize>> {
         self.lease.quick(py, |lease| lease.plan_checkpoints(dropped_suffix))
     }
@@ -98,16 +100,18 @@ impl Lease {
     }
 
     /// Like `Cache.store`, for tokens that go on from the hit. A call costs only its new pages.
-    #[pyo3(signature = (tokens, state, *, blocks=None, stream=None))]
+    #[pyo3(signature = (tokens, state, *, blocks=None, reply_tokens=0, stream=None))]
     fn store(
         &self,
         py: Python<'_>,
         tokens: Ids,
         state: &State,
         blocks: Option<Tables>,
+        reply_tokens: usize,
         stream: Option<&Bound<'_, PyAny>>,
     ) -> Result<Ticket> {
-        let transfer = Transfer::new(py, &self.layout, Some(state), blocks, stream)?;
+        let transfer = Transfer::new(py, &self.layout, Some(state), blocks, stream)?
+            .reply_tokens(reply_tokens);
         let ticket = self.lease.blocking(py, |lease| {
             transfer.run(|place, streams| lease.store(&tokens.0, place, streams))
         })?;

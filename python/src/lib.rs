@@ -31,10 +31,10 @@ mod _native {
         results::{Draw, Probe, Restored, Stored},
         sampler::Sampler,
         scope::Scope,
-        service::{Event, Owner, Rank, Scheduler, SharedLease},
+        service::{CacheEvent, CacheEvents, Owner, Rank, Scheduler, SharedLease},
         state::State,
         table::BlockTable,
-        tensor::SharedTensor,
+        tensor::DeviceTensor,
         ticket::Ticket,
     };
 }

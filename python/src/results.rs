@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use memra_cache::Tier;
+use memra_cache::{LoadStatus, Tier};
 use memra_sampler::RowError;
 use pyo3::prelude::*;
 
@@ -78,6 +78,15 @@ macro_rules! repr_as_debug {
 }
 
 repr_as_debug!(Restored, Stored, Probe);
+
+/// What a lease's `poll` gives.
+pub fn status_name(status: LoadStatus) -> &'static str {
+    match status {
+        LoadStatus::Loading => "loading",
+        LoadStatus::Resident => "resident",
+        _ => "gave_up",
+    }
+}
 
 /// A value for each tier, under the tier's name.
 fn by_tier<T>(value: impl Fn(Tier) -> T) -> BTreeMap<String, T> {

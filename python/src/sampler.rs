@@ -13,7 +13,7 @@ use crate::device::{self, DeviceName};
 use crate::error::{Result, invalid};
 use crate::handle::Handle;
 use crate::results::Draw;
-use crate::tensor::{self, SharedTensor};
+use crate::tensor::{self, DeviceTensor};
 use crate::ticket::Ticket;
 
 /// Turns logits into tokens. A token depends only on its row, its request's settings, a seed and a
@@ -178,8 +178,8 @@ impl Sampler {
     /// Each request's last token, on the device and at an address that never changes. A row that
     /// failed has token 0, and only `read` tells that it failed.
     #[getter]
-    fn tokens(&self, py: Python<'_>) -> Result<SharedTensor> {
-        self.inner.quick(py, |inner| SharedTensor::new(&inner.sampler.tokens(), &self.stream))
+    fn tokens(&self, py: Python<'_>) -> Result<DeviceTensor> {
+        self.inner.quick(py, |inner| DeviceTensor::new(&inner.sampler.tokens(), &self.stream))
     }
 }
 

@@ -7,7 +7,7 @@ mod owner;
 mod rank;
 mod scheduler;
 
-pub use event::Event;
+pub use event::{CacheEvent, CacheEvents};
 pub use lease::SharedLease;
 pub use owner::Owner;
 pub use rank::Rank;

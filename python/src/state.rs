@@ -43,15 +43,11 @@ impl State {
         tensors: Option<Vec<Bound<'_, PyAny>>>,
         arrangement: &str,
     ) -> Result<Self> {
-        let (layout, planes) = (layout.0.clone(), layout.0.planes().len());
+        let planes = layout.0.planes().len();
         if let Some(given) = tensors.as_ref().map(Vec::len).filter(|&given| given != planes) {
             return Err(invalid(format!("{given} tensors were given for {planes} planes")));
         }
-        let bindings = Bindings {
-            state: memra_cache::State::new(&layout),
-            tensors: (0..planes).map(|_| None).collect(),
-        };
-        let state = Self { layout, bindings: Handle::new("state", bindings) };
+        let state = Self::unbound(&layout.0);
         for (number, tensor) in tensors.iter().flatten().enumerate() {
             state.bind(PlaneKey::Number(number), tensor, arrangement, 0)?;
         }
@@ -105,6 +101,14 @@ impl State {
 }
 
 impl State {
+    pub fn unbound(layout: &memra_cache::Layout) -> Self {
+        let bindings = Bindings {
+            state: memra_cache::State::new(layout),
+            tensors: layout.planes().iter().map(|_| None).collect(),
+        };
+        Self { layout: layout.clone(), bindings: Handle::new("state", bindings) }
+    }
+
     fn number_of(&self, plane: PlaneKey) -> Result<usize> {
         let planes = self.layout.planes().len();
         match plane {
@@ -125,6 +129,7 @@ pub struct Transfer<'a> {
     state: Option<&'a State>,
     blocks: Tables,
     after: usize,
+    reply_tokens: usize,
     streams: Vec<Stream>,
 }
 
@@ -142,12 +147,23 @@ impl<'a> Transfer<'a> {
 
     /// Like [`new`](Self::new), with the streams chosen.
     pub fn on(streams: Vec<Stream>, state: Option<&'a State>, blocks: Option<Tables>) -> Self {
-        Self { state, blocks: blocks.unwrap_or(Tables::One(Vec::new())), after: 0, streams }
+        Self {
+            state,
+            blocks: blocks.unwrap_or(Tables::One(Vec::new())),
+            after: 0,
+            reply_tokens: 0,
+            streams,
+        }
     }
 
     /// For a restore into memory that has the first `tokens` tokens already.
     pub fn after(self, tokens: usize) -> Self {
         Self { after: tokens, ..self }
+    }
+
+    /// For a store whose prompt had a reply of `tokens` tokens.
+    pub fn reply_tokens(self, tokens: usize) -> Self {
+        Self { reply_tokens: tokens, ..self }
     }
 
     /// Makes the call, from a thread that has released the GIL.
@@ -157,11 +173,14 @@ impl<'a> Transfer<'a> {
     ) -> Result<R> {
         let call = |place: Place<'_>| Ok(call(place.after(self.after), &self.streams)?);
         let Some(state) = self.state else { return call(Place::NONE) };
-        state.bindings.detached(|bound| match &self.blocks {
-            Tables::One(table) => call(bound.state.blocks(table)),
-            Tables::ByGroup(tables) => {
-                let tables: Vec<_> = tables.iter().map(Vec::as_slice).collect();
-                call(bound.state.block_groups(&tables))
+        state.bindings.detached(|bound| {
+            bound.state.set_reply_tokens(self.reply_tokens);
+            match &self.blocks {
+                Tables::One(table) => call(bound.state.blocks(table)),
+                Tables::ByGroup(tables) => {
+                    let tables: Vec<_> = tables.iter().map(Vec::as_slice).collect();
+                    call(bound.state.block_groups(&tables))
+                }
             }
         })
     }

@@ -1,11 +1,11 @@
 //! A paged engine's blocks.
 
-use memra_cache::Place;
 use memra_core::Stream;
 use pyo3::prelude::*;
 use pyo3::types::PyTuple;
 
 use crate::arguments::Ids;
+use crate::device;
 use crate::error::Result;
 use crate::handle::Handle;
 use crate::results::Stored;
@@ -38,7 +38,7 @@ impl BlockTable {
     /// Adds writable blocks until the table covers `tokens`. Call it before computing.
     #[pyo3(signature = (tokens, *, stream=None))]
     fn grow(&self, py: Python<'_>, tokens: usize, stream: Option<&Bound<'_, PyAny>>) -> Result<()> {
-        self.call(py, None, stream, |table, _, streams| table.grow(tokens, streams))
+        self.call(py, stream, |table, streams| table.grow(tokens, streams))
     }
 
     /// Cuts the table to its first `tokens` tokens, as when drafts are rejected.
@@ -49,7 +49,7 @@ impl BlockTable {
         tokens: usize,
         stream: Option<&Bound<'_, PyAny>>,
     ) -> Result<()> {
-        self.call(py, None, stream, |table, _, streams| table.truncate(tokens, streams))
+        self.call(py, stream, |table, streams| table.truncate(tokens, streams))
     }
 
     /// A second table with the state of the first `tokens` tokens, for another sample or beam.
@@ -60,28 +60,33 @@ impl BlockTable {
         tokens: usize,
         stream: Option<&Bound<'_, PyAny>>,
     ) -> Result<Self> {
-        let table = self.call(py, None, stream, |table, _, streams| table.fork(tokens, streams))?;
+        let table = self.call(py, stream, |table, streams| table.fork(tokens, streams))?;
         Ok(Self::new(&self.layout, table))
     }
 
     /// Gives up the blocks whose pages another request published first, and returns how many.
     #[pyo3(signature = (*, stream=None))]
     fn merge(&self, py: Python<'_>, stream: Option<&Bound<'_, PyAny>>) -> Result<usize> {
-        self.call(py, None, stream, |table, _, streams| table.merge(streams))
+        self.call(py, stream, |table, streams| table.merge(streams))
     }
 
     /// Publishes the full blocks of `tokens` with no copy. They are read-only from now on. `state`
-    /// may have a checkpoint's planes.
-    #[pyo3(signature = (tokens, state=None, *, stream=None))]
+    /// may have a checkpoint's planes. `reply_tokens` is as for `Cache.store`.
+    #[pyo3(signature = (tokens, state=None, *, reply_tokens=0, stream=None))]
     fn publish(
         &self,
         py: Python<'_>,
         tokens: Ids,
         state: Option<&State>,
+        reply_tokens: usize,
         stream: Option<&Bound<'_, PyAny>>,
     ) -> Result<Ticket> {
-        let ticket = self.call(py, state, stream, |table, place, streams| {
-            table.publish(&tokens.0, place, streams)
+        // A state carries the reply's length, even if it has no planes.
+        let unbound = (state.is_none() && reply_tokens > 0).then(|| State::unbound(&self.layout));
+        let transfer = Transfer::new(py, &self.layout, state.or(unbound.as_ref()), None, stream)?
+            .reply_tokens(reply_tokens);
+        let ticket = self.table.blocking(py, |table| {
+            transfer.run(|place, streams| table.publish(&tokens.0, place, streams))
         })?;
         Ok(Ticket::new(ticket, Stored::from))
     }
@@ -109,12 +114,10 @@ impl BlockTable {
     fn call<R: Send>(
         &self,
         py: Python<'_>,
-        state: Option<&State>,
         stream: Option<&Bound<'_, PyAny>>,
-        call: impl FnOnce(&mut memra_cache::BlockTable, Place<'_>, &[Stream]) -> memra_cache::Result<R>
-        + Send,
+        call: impl FnOnce(&mut memra_cache::BlockTable, &[Stream]) -> memra_cache::Result<R> + Send,
     ) -> Result<R> {
-        let transfer = Transfer::new(py, &self.layout, state, None, stream)?;
-        self.table.blocking(py, |table| transfer.run(|place, streams| call(table, place, streams)))
+        let streams = device::streams(py, self.layout.devices(), stream)?;
+        self.table.blocking(py, |table| Ok(call(table, &streams)?))
     }
 }

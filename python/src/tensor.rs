@@ -70,14 +70,14 @@ fn capsule_of<'py>(object: &Bound<'py, PyAny>, stream: &Stream) -> PyResult<Boun
 /// A vector of `int32` in Memra's memory. `torch.from_dlpack` and its peers view it with no copy,
 /// and keep the memory allocated.
 #[pyclass(frozen, module = "memra_llm")]
-pub struct SharedTensor {
+pub struct DeviceTensor {
     memory: Handle<KeepAlive>,
     address: u64,
     len: usize,
     stream: Stream,
 }
 
-impl SharedTensor {
+impl DeviceTensor {
     /// Shares contiguous 32-bit `words` that are written on `stream`.
     pub fn new(words: &View<'_>, stream: &Stream) -> Self {
         let memory = Handle::new("tensor", words.keep_alive());
@@ -86,7 +86,7 @@ impl SharedTensor {
 }
 
 #[pymethods]
-impl SharedTensor {
+impl DeviceTensor {
     fn __dlpack_device__(&self) -> (i32, usize) {
         self.stream.device().cuda_ordinal().map_or((CPU, 0), |ordinal| (CUDA, ordinal))
     }

@@ -1,10 +1,14 @@
 //! Work in flight.
 
+use std::pin::Pin;
+use std::sync::Arc;
 use std::sync::mpsc::{Receiver, RecvTimeoutError, TryRecvError};
-use std::time::Duration;
+use std::task::{Context, Poll, Wake, Waker};
+use std::thread::{self, Thread};
+use std::time::{Duration, Instant};
 
 use memra_cache::memra_pinned::wait;
-use memra_cache::service;
+use memra_cache::{Sharing, service};
 use pyo3::IntoPyObjectExt;
 use pyo3::prelude::*;
 use pyo3::types::{PyGenericAlias, PyType};
@@ -26,7 +30,7 @@ impl Ticket {
 
     /// Blocks until the work ends, and gives its result once.
     ///
-    /// After `timeout` seconds it raises `TryLaterError`, and can be called again.
+    /// After `timeout` seconds it raises `WaitTimeoutError`, and can be called again.
     #[pyo3(signature = (timeout=None))]
     fn wait(&self, py: Python<'_>, timeout: Option<Seconds>) -> Result<Py<PyAny>> {
         let result = self.0.blocking(py, |pending| pending.wait(timeout.map(|time| time.0)))?;
@@ -59,7 +63,12 @@ impl Ticket {
     where
         R: for<'py> IntoPyObject<'py> + Send + 'static,
     {
-        Self(Handle::new("ticket", Box::new(Reply { reply: Some(reply), convert })))
+        Self(Handle::new("ticket", Box::new((reply, convert))))
+    }
+
+    /// Wraps a write to the remote tier.
+    pub fn sharing(sharing: Sharing) -> Self {
+        Self(Handle::new("ticket", Box::new(Some(sharing))))
     }
 
     /// Wraps the result of a call on another thread.
@@ -100,32 +109,50 @@ where
     }
 }
 
-struct Reply<T, R> {
-    /// `None` once the result has been given.
-    reply: Option<service::Pending<T>>,
-    convert: fn(T) -> R,
-}
-
-impl<T, R> Pending for Reply<T, R>
+impl<T, R> Pending for (service::Pending<T>, fn(T) -> R)
 where
     R: for<'py> IntoPyObject<'py> + Send + 'static,
 {
     fn is_ready(&mut self) -> bool {
-        self.reply.as_ref().is_none_or(service::Pending::is_ready)
+        self.0.is_ready()
     }
 
     fn wait(&mut self, timeout: Option<Duration>) -> Result<Outcome> {
-        let mut reply = self.reply.take().ok_or_else(already_taken)?;
-        let value = match timeout.map(|timeout| reply.wait_timeout(timeout)) {
-            None => reply.wait(),
-            Some(Some(value)) => value,
-            Some(None) => {
-                self.reply = Some(reply);
-                return Err(timed_out());
+        let (reply, convert) = self;
+        let result = convert(reply.wait_timeout(timeout.unwrap_or(Duration::MAX))?);
+        Ok(Box::new(|py| result.into_py_any(py)))
+    }
+}
+
+/// It is `None` once the result has been given.
+impl Pending for Option<Sharing> {
+    fn is_ready(&mut self) -> bool {
+        self.as_ref().is_none_or(Sharing::is_ready)
+    }
+
+    fn wait(&mut self, timeout: Option<Duration>) -> Result<Outcome> {
+        let mut sharing = Pin::new(self.as_mut().ok_or_else(already_taken)?);
+        let (start, timeout) = (Instant::now(), timeout.unwrap_or(Duration::MAX));
+        let waker = Waker::from(Arc::new(Unpark(thread::current())));
+        let result = loop {
+            match sharing.as_mut().poll(&mut Context::from_waker(&waker)) {
+                Poll::Ready(result) => break result,
+                Poll::Pending => thread::park_timeout(
+                    timeout.checked_sub(start.elapsed()).ok_or_else(timed_out)?,
+                ),
             }
         };
-        let result = (self.convert)(value?);
-        Ok(Box::new(|py| result.into_py_any(py)))
+        *self = None;
+        let tokens = result?;
+        Ok(Box::new(move |py| tokens.into_py_any(py)))
+    }
+}
+
+struct Unpark(Thread);
+
+impl Wake for Unpark {
+    fn wake(self: Arc<Self>) {
+        self.0.unpark();
     }
 }
 

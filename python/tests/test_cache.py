@@ -8,7 +8,16 @@ import numpy as np
 import pytest
 import torch
 
-from memra_llm import Cache, InvalidError, Layout, Plane, State, TryLaterError, UnavailableError
+from memra_llm import (
+    Cache,
+    InvalidError,
+    Layout,
+    Plane,
+    State,
+    TryLaterError,
+    UnavailableError,
+    WaitTimeoutError,
+)
 
 PROMPT = list(range(100))
 
@@ -38,9 +47,9 @@ def restore(cache, scope, expected, **lookup):
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32, torch.float8_e4m3fn])
-@pytest.mark.parametrize("tier", ["device", "host"])
-def test_stored_pages_come_back_bit_for_bit(device, dtype, tier):
-    cache, kv = Cache(dense(device, dtype), **{tier: "8MiB"}), random_kv(device, dtype)
+@pytest.mark.parametrize(("tier", "keyword"), [("device", "device_size"), ("host", "host")])
+def test_stored_pages_come_back_bit_for_bit(device, dtype, tier, keyword):
+    cache, kv = Cache(dense(device, dtype), **{keyword: "8MiB"}), random_kv(device, dtype)
     scope = cache.load_model("model")
     assert restore(cache, scope, kv).tokens == 0
     stored = store(cache, scope, kv)
@@ -98,7 +107,7 @@ def test_a_hit_on_recurrent_state_ends_at_its_checkpoint(device):
         [torch.randn(128, 8, device=device), torch.randn(5, 7, device=device)] for _ in "ab"
     )
     with cache.lookup(scope, PROMPT) as lease:
-        assert lease.plan_checkpoints(3) == [97]
+        assert lease.plan_checkpoints(dropped_suffix=3) == [97]
         assert lease.store(PROMPT[:97], State(cache.layout, ours)).wait().has_checkpoint
     with cache.lookup(scope, PROMPT) as lease:
         assert lease.restore(State(cache.layout, into)).wait().tokens == 97
@@ -113,7 +122,7 @@ def test_a_paged_engine_shares_published_blocks(device):
         first, _ = lease.restore_paged()
     with first:
         first.grow(100)
-        assert first.publish(PROMPT).wait().tokens == 96
+        assert first.publish(PROMPT, reply_tokens=7).wait().tokens == 96
         with cache.lookup(scope, PROMPT) as lease:
             second, ticket = lease.restore_paged()
         assert ticket.wait().tokens == 96 and second.blocks == first.blocks[:6]
@@ -156,7 +165,7 @@ def test_two_caches_share_through_redis(redis):
     first, second = (Cache(dense(), host="8MiB", remote=redis) for _ in "ab")
     scope, kv = first.load_model("model", "weights"), random_kv()
     store(first, scope, kv)
-    assert first.share(scope, PROMPT) == 96
+    assert first.share(scope, PROMPT).wait() == 96
     restored = restore(second, second.load_model("model", "weights"), kv, remote_timeout=30)
     assert restored.tokens_from["remote"] == 96
 
@@ -165,13 +174,48 @@ def test_other_threads_run_while_a_lease_waits():
     with socket.create_server(("127.0.0.1", 0)) as silent:
         cache = Cache(dense(), host="8MiB", remote=f"redis://127.0.0.1:{silent.getsockname()[1]}")
         lease = cache.lookup(cache.load_model("model", "weights"), PROMPT, remote_timeout=1)
-        assert not lease.loaded()
+        assert lease.poll() == "loading"
         waiter, turns = threading.Thread(target=lease.wait), 0
         waiter.start()
         while waiter.is_alive():
             time.sleep(0.005)
             turns += 1
-        assert turns > 10 and lease.loaded()
+        assert turns > 10 and lease.poll() == "gave_up"
+
+
+def test_a_share_s_ticket_tells_a_timeout_from_a_failure():
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        cache = Cache(dense(), host="8MiB", remote=f"redis://127.0.0.1:{silent.getsockname()[1]}")
+        scope = cache.load_model("model", "weights")
+        store(cache, scope, random_kv())
+        ticket = cache.share(scope, PROMPT)
+        with pytest.raises(WaitTimeoutError):
+            ticket.wait(0.01)
+        assert not ticket.done()
+    with pytest.raises(TryLaterError) as failure:
+        ticket.wait()
+    assert not isinstance(failure.value, TimeoutError) and ticket.done()
+    with pytest.raises(InvalidError, match="already"):
+        ticket.wait()
+
+
+def test_closing_flushes_and_closes_even_if_the_disk_is_too_small(tmp_path):
+    cache = Cache(dense(), host="8MiB", disk=tmp_path, disk_size="128KiB")
+    for name in "abcd":
+        store(cache, cache.load_model(name, "weights"), random_kv())
+    with pytest.raises(TryLaterError, match="could not take"):
+        cache.close()
+    with pytest.raises(InvalidError, match="closed"):
+        cache.stats()
+
+
+def test_every_store_takes_the_length_of_the_reply():
+    cache, state = Cache(dense(), host="8MiB"), State(dense(), random_kv())
+    scope = cache.load_model("model")
+    assert cache.store(scope, PROMPT[:40], state, reply_tokens=7).wait().tokens == 32
+    with cache.lookup(scope, PROMPT) as lease:
+        assert lease.poll() == "resident"
+        assert lease.store(PROMPT, state, reply_tokens=7).wait().tokens == 96
 
 
 def test_a_lease_pins_its_hit_until_it_is_closed():
@@ -202,7 +246,7 @@ def test_a_state_keeps_its_tensors_allocated_and_no_longer():
 
 @pytest.mark.parametrize("size", [1 << 23, "8MiB", " 8 mib", "8M", "8388.608kB"])
 def test_sizes_read_as_they_are_written(size):
-    assert Cache(dense(), device=size).stats()["device"]["capacity_bytes"] == 1 << 23
+    assert Cache(dense(), device_size=size).stats()["device"]["capacity_bytes"] == 1 << 23
 
 
 def bound(tensor, plane=0, **options):

@@ -1,5 +1,8 @@
 import hashlib
+import json
+import subprocess
 import time
+from importlib.metadata import distribution
 
 import pytest
 import torch
@@ -14,6 +17,7 @@ from memra_llm import (
     Scheduler,
     State,
     TryLaterError,
+    WaitTimeoutError,
 )
 
 DIGESTS = [hashlib.sha256(bytes([page])).digest() for page in range(4)]
@@ -22,14 +26,16 @@ DIGESTS = [hashlib.sha256(bytes([page])).digest() for page in range(4)]
 @pytest.fixture
 def socket(tmp_path_factory):
     path = tmp_path_factory.mktemp("s") / "memra"
-    with Owner(path, "16MiB"):
+    with Owner(path, host="16MiB"):
         yield path
 
 
 def hybrid(device, ranks=1):
     """A full layer that each rank has a shard of, and a window that all have alike."""
     full = [Plane.rows(f"full@{n}", device, "bfloat16", 256).on_ranks(n) for n in range(ranks)]
-    window = Plane.rows("window", device, "bfloat16", 256, window=16, group=1).on_ranks(0, ranks)
+    window = Plane.rows("window", device, "bfloat16", 256, window=16, group=1).on_ranks(
+        0, count=ranks
+    )
     return Layout(16, [*full, window], digest_keys=True)
 
 
@@ -88,16 +94,18 @@ def test_a_cache_of_one_process_takes_digests_groups_and_a_start_too(device):
 def test_events_carry_digests_and_parents(socket):
     layout = hybrid("cpu")
     scheduler, prompt = Scheduler(socket, layout), layout.digest_prompt(DIGESTS, 32)
-    assert scheduler.take_events() == ([], True)
+    taken = scheduler.take_events()
+    assert taken.is_snapshot and taken.events == []
     job, _ = scheduler.lookup(scheduler.scope("m", "1"), prompt).store(prompt)
     state = bound(layout, 0, blocks("cpu"), blocks("cpu"))
     with Rank(socket, layout) as rank:
         rank.store(job, state, blocks=[[0, 1], [0, 1]]).wait()
-    (first, second), is_snapshot = scheduler.take_events()
-    assert not is_snapshot and [first.digest, second.digest] == DIGESTS[:2]
+    taken = scheduler.take_events()
+    first, second = taken.events
+    assert not taken.is_snapshot and [first.digest, second.digest] == DIGESTS[:2]
     assert (first.fingerprint, second.parent, second.tier) == (b"1", first.id, "host")
     scheduler.clear()
-    removed = {event.id for event in scheduler.take_events()[0] if not event.stored}
+    removed = {event.id for event in scheduler.take_events().events if not event.stored}
     assert removed == {first.id, second.id}
 
 
@@ -105,13 +113,43 @@ def test_a_ticket_can_time_out_and_gives_its_result_once(socket):
     layout = hybrid("cpu")
     scheduler, prompt = Scheduler(socket, layout), layout.digest_prompt(DIGESTS, 16)
     job, ticket = scheduler.lookup(scheduler.scope("m", "1"), prompt).store(prompt)
-    with pytest.raises(TryLaterError):
+    with pytest.raises(WaitTimeoutError):
         ticket.wait(0.01)
     assert not ticket.done()
     Rank(socket, layout).store(job, bound(layout, 0, blocks("cpu"), blocks("cpu")), blocks=[0])
     assert ticket.wait().tokens == 16
     with pytest.raises(InvalidError, match="already"):
         ticket.wait()
+
+
+def test_a_ticket_whose_owner_has_gone_has_not_timed_out(tmp_path_factory):
+    socket, layout = tmp_path_factory.mktemp("s") / "memra", hybrid("cpu")
+    with Owner(socket, host="16MiB", job_timeout=60):
+        scheduler, prompt = Scheduler(socket, layout), layout.digest_prompt(DIGESTS, token_count=16)
+        _, ticket = scheduler.lookup(scheduler.scope("m", "1"), prompt).store(prompt)
+    with pytest.raises(TryLaterError) as failure:
+        ticket.wait(30)
+    assert not isinstance(failure.value, TimeoutError)
+
+
+def test_a_store_with_no_job_still_says_how_much_is_cached(socket):
+    layout = hybrid("cpu")
+    scheduler, prompt = Scheduler(socket, layout), layout.digest_prompt(DIGESTS, 16)
+    lease = scheduler.lookup(scheduler.scope("m", "1"), prompt)
+    job, _ = lease.store(prompt)
+    no_job, ticket = lease.store(prompt)
+    assert no_job is None and ticket.done() and ticket.wait().tokens == 0
+    with Rank(socket, layout) as rank:
+        rank.store(job, bound(layout, 0, blocks("cpu"), blocks("cpu")), blocks=[0]).wait()
+    no_job, ticket = lease.store(prompt)
+    assert no_job is None and ticket.wait().tokens == 16
+
+
+def test_the_status_command_prints_what_stats_gives(socket):
+    scheduler = Scheduler(socket, hybrid("cpu"))
+    (program,) = (file for file in distribution("memra-llm").files if file.name == "memra-cache")
+    printed = subprocess.check_output([program.locate(), "status", "--json", "--socket", socket])
+    assert json.loads(printed) == scheduler.stats()
 
 
 def test_a_later_call_gives_its_result_or_its_error_through_a_ticket(socket, device):
@@ -142,7 +180,7 @@ def test_lookups_miss_while_the_owner_is_gone_and_hit_its_successor_s_disk(tmp_p
         {"disk": folder / "kv", "disk_size": "64MiB"},
         range(40),
     )
-    with Owner(socket, "16MiB", **tiers) as owner:
+    with Owner(socket, host="16MiB", **tiers) as owner:
         scheduler = Scheduler(socket, layout)
         scope = scheduler.scope("m", "1")
         job, _ = scheduler.lookup(scope, prompt).store(prompt)
@@ -151,7 +189,7 @@ def test_lookups_miss_while_the_owner_is_gone_and_hit_its_successor_s_disk(tmp_p
     assert not owner.running and scheduler.lookup(scope, prompt).tokens == 0
     with pytest.raises(TryLaterError):
         scheduler.stats()
-    with Owner(socket, "16MiB", **tiers):
+    with Owner(socket, host="16MiB", **tiers):
         deadline = time.monotonic() + 30
         while not scheduler.connected and time.monotonic() < deadline:
             time.sleep(0.01)
@@ -166,7 +204,7 @@ def test_mistakes_are_refused_with_the_reason(socket):
         "rank 1 has no plane": lambda: Rank(socket, layout, 1),
         "a job has 16 bytes, not 3": lambda: scheduler.cancel(b"job"),
         "a digest has 32 bytes, not 5": lambda: layout.digest_prompt([b"short"], 16),
-        "go together": lambda: Owner(socket, "1MiB", disk="kv"),
+        "go together": lambda: Owner(socket, host="1MiB", disk="kv"),
     }.items():
         with pytest.raises(InvalidError, match=reason):
             mistake()

@@ -6,7 +6,7 @@ import time
 import pytest
 import torch
 
-from memra_llm import Cache, InvalidError, Layout, Sampler, State, TryLaterError
+from memra_llm import Cache, InvalidError, Layout, Sampler, State, WaitTimeoutError
 
 pytestmark = pytest.mark.gpu
 PROMPT = list(range(65))
@@ -53,7 +53,7 @@ def test_a_store_runs_behind_the_work_on_the_caller_s_stream(cache, given):
     if given is not None:
         ticket = cache.store(scope, PROMPT, state, stream=given(side))
     assert not ticket.done()
-    with pytest.raises(TryLaterError):
+    with pytest.raises(WaitTimeoutError):
         ticket.wait(timeout=0.001)
     ticket.wait()
     assert restored_values(cache, scope) == [2]

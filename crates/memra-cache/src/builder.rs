@@ -14,7 +14,7 @@ use crate::tiering::{Clock, Tiers};
 use crate::transfer::Devices;
 use crate::{Cache, Error, Eviction, Layout, Pool, RemoteStore, Result, Tier, WriteLimit};
 
-pub(crate) const MOST_STAGING: u64 = 256 << 20;
+const MOST_STAGING: u64 = 256 << 20;
 /// The least that is written ahead by default, and the smallest device tier that is worth a thread.
 const LEAST_WRITE_AHEAD: u64 = 2 << 30;
 const SMALL_DEVICE_TIER: u64 = 64 << 20;
@@ -208,11 +208,7 @@ impl Builder {
         check_share(self.tenant_share)?;
         let layout = self.layout.clone();
         let devices = Devices::open(layout.devices(), |device| {
-            self.staging.unwrap_or(if device.is_cuda() {
-                (self.host_budget / 4).min(MOST_STAGING)
-            } else {
-                0
-            })
+            self.staging.unwrap_or(default_staging(device, self.host_budget))
         })?;
         let grid = self.grid(&devices)?;
         if (self.disk.is_some() || self.remote.is_some())
@@ -371,4 +367,9 @@ impl fmt::Debug for Builder {
             .field("eviction", &self.eviction)
             .finish_non_exhaustive()
     }
+}
+
+/// The bytes of `device` that stage copies to and from a host tier of `host_bytes`.
+pub(crate) fn default_staging(device: &Device, host_bytes: u64) -> u64 {
+    if device.is_cuda() { (host_bytes / 4).min(MOST_STAGING) } else { 0 }
 }

@@ -134,8 +134,12 @@ pub enum Error {
     /// The owner of a shared cache has gone, or does not answer. Its clients reconnect by themselves.
     #[error("the shared cache's owner is not answering")]
     Disconnected,
+    /// A shared cache's lease cannot be restored until its load has ended.
+    #[error("the lease is still loading: restore it once its load has ended")]
+    Loading,
     /// The owner of a shared cache refused a call, or gave up on a job.
     #[error("the shared cache: {reason}")]
+    #[non_exhaustive]
     Owner {
         /// What can be done about it.
         kind: ErrorKind,
@@ -224,6 +228,7 @@ impl Error {
             | Self::DiskFull(_)
             | Self::FolderInUse(_)
             | Self::Disconnected
+            | Self::Loading
             | Self::Remote(_) => ErrorKind::TryLater,
             Self::Corrupt | Self::Unverified => ErrorKind::Corrupt,
             Self::Owner { kind, .. } => *kind,

@@ -18,8 +18,10 @@ mod verdict;
 
 pub use audit::AuditDigest;
 #[cfg(feature = "service")]
-pub(crate) use delegate::{DelegatedRestore, DelegatedStore};
+pub(crate) use delegate::{DelegatedRestore, DelegatedStore, Offered};
 pub use lease::Lease;
+#[cfg(feature = "service")]
+pub(crate) use lease::Preview;
 pub use prefetch::Prefetch;
 pub use probe::Probe;
 pub use restore::{Layers, RestoreBatch};

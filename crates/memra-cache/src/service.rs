@@ -27,7 +27,8 @@
 //! let scheduler = Scheduler::connect(&socket, &layout, wait)?;
 //! let scope = scheduler.scope(Model::new("llama").with_fingerprint("sha256:9f2c"))?;
 //! let prompt: Vec<u32> = (0..40).collect();
-//! let (job, stored) = scheduler.lookup(&scope, &prompt)?.store(&prompt)?.expect("it is new");
+//! let (job, stored) = scheduler.lookup(&scope, &prompt)?.store(&prompt)?;
+//! let job = job.expect("the prompt is new");
 //!
 //! // In each rank's, once the prefill is queued:
 //! let rank = Rank::connect(&socket, &layout, 0, wait)?;

@@ -176,8 +176,10 @@ fn an_unknown_family_with_any_sign_of_other_layers_is_refused() {
         ("flavours", json!([0, 0, 0, 1])),
     ] {
         let error = parse(&small("unheard_of", json!({key: value}))).unwrap_err();
-        let model_type = Some("unheard_of".to_owned());
-        assert_eq!(error, ConfigError::UnknownFamily { model_type, key: key.to_owned() });
+        let ConfigError::UnknownFamily { model_type, key: named, .. } = error else {
+            panic!("{error}")
+        };
+        assert_eq!((model_type.as_deref(), &*named), (Some("unheard_of"), key));
     }
 }
 
@@ -380,7 +382,7 @@ fn a_replay_reaches_a_target_with_the_disk_that_plan_gives_and_not_with_half() {
 
 #[test]
 fn a_budget_of_more_frames_than_a_tier_can_have_is_all_used() {
-    let sizes = CheckpointSizes { page_tokens: 1, page_bytes: 4096, checkpoint_bytes: 1 << 40 };
+    let sizes = CheckpointSizes::new(1, 4096, 1 << 40);
     let mut planner = CheckpointPlanner::new(16 << 40, sizes, Eviction::Lru).unwrap();
     for first in 0..15 {
         assert_eq!(planner.request(&PlannedRequest::new("", &[first])), 0);

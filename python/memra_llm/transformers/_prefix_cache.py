@@ -47,7 +47,7 @@ class PrefixCache:
 
         self.reused_tokens = 0
         self.cache = Cache(self._planes.layout, host=host, **tiers)
-        self._close = weakref.finalize(self, _flush_and_close, self.cache)
+        self._close = weakref.finalize(self, _close_or_warn, self.cache)
         self._scope = self.cache.load_model(
             model.config.model_type, fingerprint, layout_version=LAYOUT_VERSION
         )
@@ -84,7 +84,7 @@ class PrefixCache:
             past = self._restore(lease)
             self.reused_tokens = computed = lease.tokens
             # `generate` needs a token to compute.
-            stops = lease.plan_checkpoints(max(dropped_suffix, 1))
+            stops = lease.plan_checkpoints(dropped_suffix=max(dropped_suffix, 1))
             if copies > 1 and max([computed, *stops]) < len(prompt) - 1:
                 stops.append(len(prompt) - 1)
             for stop in stops:
@@ -135,9 +135,8 @@ def _versions(model: PreTrainedModel) -> list[tuple[int, int]]:
     ]
 
 
-def _flush_and_close(cache: Cache) -> None:
-    with cache:
-        try:
-            cache.flush()
-        except TryLaterError as error:
-            warnings.warn(str(error), stacklevel=1)
+def _close_or_warn(cache: Cache) -> None:
+    try:
+        cache.close()
+    except TryLaterError as error:
+        warnings.warn(str(error), stacklevel=1)

@@ -22,7 +22,7 @@ from vllm.v1.core.kv_cache_utils import (
 )
 from vllm.v1.request import Request
 
-from .._native import Event, Scheduler
+from .._native import CacheEvent, Scheduler
 from ..errors import MemraError
 from ._groups import Group
 from ._keys import Keys
@@ -93,20 +93,22 @@ class Events:
             return []
         self._due = time.monotonic() + _POLL_SECONDS
         try:
-            events, is_snapshot = self._client.take_events()
+            changes = self._client.take_events()
         except MemraError as error:
             warn("its events are late", error)
             return []
         taken, self._unsent = self._unsent, []
         contents = {}
-        if is_snapshot:
+        if changes.is_snapshot:
             contents = {page.hash: page.content for page in self._pages.values()}
             taken += self._withdraw_all()
-        for event in events:
+        for event in changes.events:
             taken += self._arrive(event, contents) if event.stored else self._leave(event)
         return taken
 
-    def _arrive(self, event: Event, contents: dict[bytes | int, _Content]) -> Iterator[BlockStored]:
+    def _arrive(
+        self, event: CacheEvent, contents: dict[bytes | int, _Content]
+    ) -> Iterator[BlockStored]:
         page, parent = self._pages.get(event.id), self._pages.get(event.parent or -1)
         if page is None:
             if event.digest is None or not (parent or event.fingerprint == self._fingerprint):
@@ -129,7 +131,7 @@ class Events:
                 group_idx=group,
             )
 
-    def _leave(self, event: Event) -> list[BlockRemoved]:
+    def _leave(self, event: CacheEvent) -> list[BlockRemoved]:
         page = self._pages.get(event.id)
         if page is None or event.tier not in page.tiers:
             return []

@@ -59,7 +59,7 @@ def layout_of(ranks: list[list[Layer]], groups: list[Group], device: object) -> 
             group=layer.group,
             pooled=groups[layer.group].block_tokens,
             window=groups[layer.group].window,
-        ).on_ranks(rank, layer.replicas)
+        ).on_ranks(rank, count=layer.replicas)
         for rank, layers in enumerate(ranks)
         for layer in layers
         if rank % layer.replicas == 0

@@ -102,7 +102,9 @@ class SchedulerHalf:
             tracked.lease = self._look_up(tracked, scope, wants_more)
         if not wants_more:
             return 0
-        return max(0, tracked.lease.tokens - local_tokens) if tracked.lease.loaded() else None
+        if tracked.lease.poll() == "loading":
+            return None
+        return max(0, tracked.lease.tokens - local_tokens)
 
     def admit(self, request: Request, blocks: KVCacheBlocks, load_tokens: int) -> None:
         """Starts the request's load, or if it has none, notes that it is about to run."""
@@ -226,9 +228,9 @@ class SchedulerHalf:
             return []
         if self._keys.layout.needs_checkpoint:
             # One token short of the end, so that the same prompt hits.
-            return lease.plan_checkpoints(1)
+            return lease.plan_checkpoints(dropped_suffix=1)
         end = self._keys.last_boundary(request, request.num_tokens)
-        return [end] if end > lease.tokens or not lease.loaded() else []
+        return [end] if end > lease.tokens or lease.poll() == "loading" else []
 
     def _store_states(self, offers: dict[str, list[tuple[int, int, int]]]) -> None:
         """Recurrent state is true at one position, so it is stored where vLLM has kept it."""

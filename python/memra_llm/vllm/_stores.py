@@ -16,8 +16,8 @@ from ._log import result_of
 from ._messages import Store, Tables
 
 _FAILED = "a store failed"
-# A job, and the ticket for its end.
-_Started = tuple[bytes, Ticket[Stored]]
+# A job, unless there is nothing to copy, and the ticket for its end.
+_Started = tuple[bytes | None, Ticket[Stored]]
 
 
 @dataclass
@@ -42,7 +42,7 @@ class Stores:
     ) -> None:
         self._client, self._manager, self._groups, self._keys = client, manager, groups, keys
         self._drafted: list[_Draft] = []
-        self._offered: deque[tuple[Ticket[_Started | None], _Draft]] = deque()
+        self._offered: deque[tuple[Ticket[_Started], _Draft]] = deque()
         self._sent: deque[tuple[Ticket[Stored], _Draft]] = deque()
 
     def __bool__(self) -> bool:
@@ -88,7 +88,7 @@ class Stores:
         stores = []
         while self._offered and self._offered[0][0].done():
             ticket, draft = self._offered.popleft()
-            if started := result_of(ticket, _FAILED):
+            if (started := result_of(ticket, _FAILED)) and started[0] is not None:
                 stores.append(Store(started[0], draft.tables))
                 self._sent.append((started[1], draft))
             else:
@@ -108,7 +108,7 @@ class Stores:
             self._release(self._drafted.pop())
         while self._offered:
             ticket, draft = self._offered.popleft()
-            if started := result_of(ticket, _FAILED):
+            if (started := result_of(ticket, _FAILED)) and started[0] is not None:
                 self._client.cancel(started[0])
             self._release(draft)
         while self._sent:

@@ -1,12 +1,29 @@
 //! What a shared cache tells a router.
 
-use memra_cache::{CacheEvent, Change, Layout, Parent};
+use memra_cache::{Change, Layout, Parent};
 use pyo3::prelude::*;
+
+/// What `Scheduler.take_events` gives.
+#[pyclass(frozen, get_all, module = "memra_llm")]
+pub struct CacheEvents {
+    /// The changes, oldest first.
+    events: Vec<Py<CacheEvent>>,
+    /// Whether they describe all that is cached, in place of every earlier event.
+    is_snapshot: bool,
+}
+
+impl CacheEvents {
+    pub fn new(py: Python<'_>, taken: memra_cache::CacheEvents, layout: &Layout) -> PyResult<Self> {
+        let events =
+            taken.events.into_iter().map(|event| Py::new(py, CacheEvent::new(event, layout)));
+        Ok(Self { events: events.collect::<PyResult<_>>()?, is_snapshot: taken.is_snapshot })
+    }
+}
 
 /// A page or a checkpoint arrived in a tier, or left it. A removal has only `id` and `tier`.
 #[derive(Debug, Default)]
 #[pyclass(frozen, get_all, module = "memra_llm")]
-pub struct Event {
+pub struct CacheEvent {
     /// Names the entry, in every tier, for as long as the owner lives.
     id: u64,
     /// `"host"` or `"disk"`.
@@ -26,14 +43,14 @@ pub struct Event {
 }
 
 #[pymethods]
-impl Event {
+impl CacheEvent {
     fn __repr__(&self) -> String {
         format!("{self:?}")
     }
 }
 
-impl Event {
-    pub fn new(event: CacheEvent, layout: &Layout) -> Self {
+impl CacheEvent {
+    fn new(event: memra_cache::CacheEvent, layout: &Layout) -> Self {
         let mut new = Self { id: event.id, tier: event.tier.to_string(), ..Self::default() };
         let Change::Stored { parent, tokens, checkpoint, .. } = event.change else { return new };
         (new.stored, new.checkpoint) = (true, checkpoint);

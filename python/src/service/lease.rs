@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use memra_cache::{LoadStatus, service};
+use memra_cache::service::{self, Job};
 use pyo3::prelude::*;
 use pyo3::types::PyTuple;
 
@@ -10,13 +10,15 @@ use super::background::Background;
 use crate::arguments::Ids;
 use crate::error::Result;
 use crate::handle::Handle;
-use crate::results::{Restored, Stored};
+use crate::results::{Restored, Stored, status_name};
 use crate::ticket::Ticket;
 
 /// The bytes of each state or logits plane, by name.
 type Sizes = HashMap<String, usize>;
 
 /// A `Lease` in a shared cache. It copies nothing itself: it makes jobs, to be sent to every `Rank`.
+///
+/// `truncate`, `restore` and `store` block for a round trip to the owner.
 #[pyclass(frozen, module = "memra_llm")]
 pub struct SharedLease {
     lease: Handle<service::Lease>,
@@ -34,8 +36,8 @@ impl SharedLease {
         tokens: &[u32],
         checkpoint: Option<Sizes>,
         reply_tokens: usize,
-    ) -> Result<Option<([u8; 16], Ticket)>> {
-        let started = self.lease.detached(|lease| {
+    ) -> Result<(Option<[u8; 16]>, Ticket)> {
+        let (job, stored) = self.lease.detached(|lease| {
             lease.set_reply_tokens(reply_tokens);
             Ok(match checkpoint {
                 Some(sizes) => {
@@ -44,7 +46,7 @@ impl SharedLease {
                 None => lease.store(tokens),
             }?)
         })?;
-        Ok(started.map(|(job, stored)| (job.to_bytes(), Ticket::reply(stored, Stored::from))))
+        Ok((job.map(Job::to_bytes), Ticket::reply(stored, Stored::from)))
     }
 }
 
@@ -56,9 +58,9 @@ impl SharedLease {
         self.lease.quick(py, |lease| lease.tokens())
     }
 
-    /// Whether the hit's load from the disk or the remote tier has ended. It never waits.
-    fn loaded(&self, py: Python<'_>) -> Result<bool> {
-        self.lease.quick(py, |lease| lease.poll() != LoadStatus::Loading)
+    /// Like `Lease.poll`. It takes no round trip.
+    fn poll(&self, py: Python<'_>) -> Result<&'static str> {
+        self.lease.quick(py, |lease| status_name(lease.poll()))
     }
 
     /// Blocks until the load has ended, and returns the length of the hit that arrived.
@@ -69,27 +71,33 @@ impl SharedLease {
         })
     }
 
-    /// Cuts the lease to its longest hit of at most `tokens`, and returns that length.
+    /// Cuts the lease to its longest hit of at most `tokens`, and returns that length. That is 0 if
+    /// the owner has gone.
     fn truncate(&self, py: Python<'_>, tokens: usize) -> Result<usize> {
         self.lease.blocking(py, |lease| Ok(lease.truncate(tokens)))
     }
 
     /// Like `Lease.plan_checkpoints`.
-    #[pyo3(signature = (dropped_suffix=0))]
+    #[pyo3(signature = (*, dropped_suffix=0))]
     fn plan_checkpoints(&self, py: Python<'_>, dropped_suffix: usize) -> Result<Vec<usize>> {
         self.lease.quick(py, |lease| lease.plan_checkpoints(dropped_suffix))
     }
 
     /// The job that restores the hit beyond its first `after` tokens, and a ticket for the verdict
-    /// over all ranks. The lease must be `loaded`. The job keeps the hit even if the lease is closed.
+    /// over all ranks. The job keeps the hit even if the lease is closed.
+    ///
+    /// It raises `TryLaterError` while `poll` would give `"loading"`.
     #[pyo3(signature = (*, after=0))]
     fn restore(&self, py: Python<'_>, after: usize) -> Result<([u8; 16], Ticket)> {
         let (job, restored) = self.lease.blocking(py, |lease| Ok(lease.restore(after)?))?;
         Ok((job.to_bytes(), Ticket::reply(restored, Restored::from)))
     }
 
-    /// The job that stores the whole pages of `tokens` that the cache lacks, with its ticket, or
-    /// `None` if there is nothing to copy. They show once every rank has stored its part.
+    /// The job that stores the whole pages of `tokens` that the cache lacks, and a ticket for the
+    /// result. They show once every rank has stored its part.
+    ///
+    /// The job is `None` if there is nothing to copy, and the ticket is then done. Its `tokens` tell
+    /// pages that are cached from those that found no room, are still being stored or were purged.
     ///
     /// With `checkpoint`, it also stores one at their end. That gives the size in bytes of each
     /// state or logits plane by name, so it is `{}` for windows alone. The eviction policy learns
@@ -101,7 +109,7 @@ impl SharedLease {
         tokens: Ids,
         checkpoint: Option<Sizes>,
         reply_tokens: usize,
-    ) -> Result<Option<([u8; 16], Ticket)>> {
+    ) -> Result<(Option<[u8; 16]>, Ticket)> {
         py.detach(|| self.offer(&tokens.0, checkpoint, reply_tokens))
     }
 

@@ -14,9 +14,9 @@ use crate::tiers::Tiers;
 /// A shared cache's index and tiers, served at the Unix socket `socket` by a thread that needs
 /// neither a GPU nor the GIL. `memra-cache serve` runs the same thing alone.
 ///
-/// Its first client gives it its layout. `timeout` is how many seconds a job may wait for its ranks.
-/// The other keywords are `Cache`'s. Only this user may connect, and every client is trusted with
-/// every tenant's bytes.
+/// Its first client gives it its layout. `job_timeout` is how many seconds a job may wait for its
+/// ranks. The other keywords are `Cache`'s. Only this user may connect, and every client is trusted
+/// with every tenant's bytes.
 #[pyclass(frozen, module = "memra_llm")]
 pub struct Owner(Handle<service::Owner>);
 
@@ -24,8 +24,8 @@ pub struct Owner(Handle<service::Owner>);
 impl Owner {
     #[new]
     #[pyo3(signature = (
-        socket, host, *, disk=None, disk_size=None, remote=None, eviction="adaptive", packing=None,
-        tenant_share=None, io_timeout=None, timeout=None,
+        socket, *, host, disk=None, disk_size=None, remote=None, eviction="adaptive", packing=None,
+        tenant_share=None, io_timeout=None, job_timeout=None,
     ))]
     #[expect(clippy::too_many_arguments, reason = "they are Python's keywords")]
     fn new(
@@ -39,12 +39,12 @@ impl Owner {
         packing: Option<bool>,
         tenant_share: Option<f64>,
         io_timeout: Option<Seconds>,
-        timeout: Option<Seconds>,
+        job_timeout: Option<Seconds>,
     ) -> Result<Self> {
         let eviction = eviction.into();
         let tiers = Tiers { disk, disk_size, remote, eviction, packing, tenant_share, io_timeout };
         let builder = service::Owner::builder(socket, host.0).configure(tiers.checked()?);
-        let builder = with_options!(builder, timeout(timeout.map(|time| time.0)));
+        let builder = with_options!(builder, job_timeout(job_timeout.map(|time| time.0)));
         Ok(Self(Handle::new("owner", py.detach(|| builder.start())?)))
     }
 

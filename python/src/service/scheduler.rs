@@ -8,7 +8,7 @@ use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyTuple};
 
 use super::background::Background;
-use super::{Event, SharedLease};
+use super::{CacheEvents, SharedLease};
 use crate::arguments::{Digest, Ids, Seconds};
 use crate::error::Result;
 use crate::handle::Handle;
@@ -20,9 +20,9 @@ use crate::ticket::Ticket;
 
 /// An engine's scheduler, as a client of the shared cache at `socket`. It needs no GPU.
 ///
-/// It waits at most `wait` seconds for an owner to start there. A call takes a round trip. While the
-/// owner is gone, lookups miss and other calls raise `TryLaterError`, until it has reconnected by
-/// itself.
+/// It waits at most `wait` seconds for an owner to start there. A call blocks for a round trip. While
+/// the owner is gone, lookups miss and other calls raise `TryLaterError`, until it has reconnected
+/// by itself.
 #[pyclass(frozen, module = "memra_llm")]
 pub struct Scheduler {
     scheduler: Handle<service::Scheduler>,
@@ -110,14 +110,13 @@ impl Scheduler {
         Ok(stats::to_dict(py, &stats)?)
     }
 
-    /// The events since the last call, and whether they describe all that is cached, in place of
-    /// every earlier event. They do the first time, after a reconnection, and after a gap.
-    fn take_events(&self, py: Python<'_>) -> Result<(Vec<Event>, bool)> {
-        self.call(py, |scheduler| {
-            let (taken, layout) = (scheduler.admin().take_events()?, scheduler.layout());
-            let events = taken.events.into_iter().map(|event| Event::new(event, layout));
-            Ok((events.collect(), taken.is_snapshot))
-        })
+    /// The events since the last call. They are a snapshot the first time, after a reconnection, and
+    /// after a gap.
+    fn take_events(&self, py: Python<'_>) -> Result<CacheEvents> {
+        let (taken, layout) = self.call(py, |scheduler| {
+            Ok((scheduler.admin().take_events()?, scheduler.layout().clone()))
+        })?;
+        Ok(CacheEvents::new(py, taken, &layout)?)
     }
 
     /// Like `Cache.flush`. It does not wait for jobs that ranks have yet to finish.

@@ -51,8 +51,8 @@ impl Client {
     fn filling(socket: &Path, engine: Engine) -> Result<Self> {
         let mut client = Self::connect(socket, engine)?;
         let Self { engine, scheduler, scope, rank } = &mut client;
-        let (job, _) =
-            scheduler.lookup(scope, &engine.prompt)?.store(engine.tokens())?.context("no room")?;
+        let (job, _) = scheduler.lookup(scope, &engine.prompt)?.store(engine.tokens())?;
+        let job = job.context("no room")?;
         let stored = engine
             .as_rank(rank.layout(), 0, |place, stream| rank.store(job, place, stream)?.wait())?;
         ensure!(stored.tokens() == engine.tokens().len(), "the prompt does not fit");
@@ -121,7 +121,7 @@ pub(super) fn two_ranks(bench: &Bench, gpu: &Device, sample: &Sample) -> Result<
         }
         Ok(())
     };
-    carry_out("store", scheduler.lookup(&scope, &prompt)?.store(&prompt)?.context("no room")?.0)?;
+    carry_out("store", scheduler.lookup(&scope, &prompt)?.store(&prompt)?.0.context("no room")?)?;
     against_in_process(gpu, sample, || {
         carry_out("restore", scheduler.lookup(&scope, &prompt)?.restore(0)?.0)
     })

@@ -43,12 +43,17 @@ impl HitRules {
         self.boundary(scope, (pages * self.page_tokens).min(limit), unit)
     }
 
+    /// The last position up to `tokens` that is aligned.
+    pub(crate) fn aligned(&self, tokens: usize) -> usize {
+        tokens - tokens % self.alignment
+    }
+
     /// The last position up to `tokens` that is aligned, a multiple of `unit`, and not inside an
     /// image.
     pub(crate) fn boundary(&self, scope: &Scope, mut tokens: usize, unit: usize) -> usize {
         loop {
             let aligned = tokens - tokens % unit;
-            let aligned = scope.before_media(aligned - aligned % self.alignment);
+            let aligned = scope.before_media(self.aligned(aligned));
             if aligned == tokens {
                 return tokens;
             }

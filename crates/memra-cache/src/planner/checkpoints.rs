@@ -17,7 +17,8 @@ use crate::{Error, Eviction, Model, Result, Scope};
 /// ```
 /// use memra_cache::{CheckpointPlanner, CheckpointSizes, Eviction, PlannedRequest};
 ///
-/// let sizes = CheckpointSizes { page_tokens: 2, page_bytes: 4096, checkpoint_bytes: 1 << 20 };
+/// // Pages of two tokens and 4 KiB, and checkpoints of 1 MiB.
+/// let sizes = CheckpointSizes::new(2, 4096, 1 << 20);
 /// let mut planner = CheckpointPlanner::new(64 << 20, sizes, Eviction::Lru)?;
 /// let hits = [[1, 2, 3, 3], [1, 2, 4, 4], [1, 2, 5, 5]]
 ///     .map(|prompt| planner.request(&PlannedRequest::new("acme", &prompt)));
@@ -30,6 +31,8 @@ pub struct CheckpointPlanner {
     host: PlannedTier,
     disk: Option<PlannedTier>,
     sizes: CheckpointSizes,
+    /// How many tokens the header of a page's record has.
+    key_tokens: usize,
     eviction: Eviction,
     /// The last request's.
     scope: Scope,
@@ -37,6 +40,7 @@ pub struct CheckpointPlanner {
 
 /// The sizes of what a [`CheckpointPlanner`] stores.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub struct CheckpointSizes {
     /// The tokens in a page.
     pub page_tokens: usize,
@@ -44,6 +48,13 @@ pub struct CheckpointSizes {
     pub page_bytes: u64,
     /// The size of a checkpoint, or 0 for a model that needs none and hits at any page.
     pub checkpoint_bytes: u64,
+}
+
+impl CheckpointSizes {
+    /// Pages of `page_tokens` tokens and `page_bytes` bytes, and checkpoints of `checkpoint_bytes`.
+    pub fn new(page_tokens: usize, page_bytes: u64, checkpoint_bytes: u64) -> Self {
+        Self { page_tokens, page_bytes, checkpoint_bytes }
+    }
 }
 
 /// A request for a [`CheckpointPlanner`] to play.
@@ -92,6 +103,7 @@ impl CheckpointPlanner {
             host: PlannedTier::host(budget, sizes, eviction)?,
             disk: None,
             sizes,
+            key_tokens: sizes.page_tokens,
             eviction,
             scope: Scope::first(Model::new(""), [0; 32], Default::default()),
         })
@@ -100,12 +112,17 @@ impl CheckpointPlanner {
     /// Puts an empty disk tier of `budget` bytes behind the host tier, with the same policy.
     ///
     /// As in the cache, whatever the host stores is written to the disk too, and a hit on the disk
-    /// counts only as far as the host has room to load it. A page's record has a header with
-    /// `key_tokens` tokens, which is the page size unless prompts are given in abridged form.
-    pub fn with_disk(mut self, budget: u64, key_tokens: usize) -> Result<Self> {
-        check_page_tokens(key_tokens)?;
-        self.disk = Some(PlannedTier::disk(budget, self.sizes, key_tokens, self.eviction)?);
+    /// counts only as far as the host has room to load it.
+    pub fn with_disk(mut self, budget: u64) -> Result<Self> {
+        self.disk = Some(PlannedTier::disk(budget, self.sizes, self.key_tokens, self.eviction)?);
         Ok(self)
+    }
+
+    /// Gives the real page size, for prompts in abridged form. Call it before `with_disk`.
+    #[doc(hidden)]
+    pub fn with_key_tokens(self, key_tokens: usize) -> Result<Self> {
+        check_page_tokens(key_tokens)?;
+        Ok(Self { key_tokens, ..self })
     }
 
     /// Plays a request, and returns how many tokens it hits.

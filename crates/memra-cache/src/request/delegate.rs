@@ -8,10 +8,10 @@ use memra_pinned::Checksum;
 use super::cursor::Cursor;
 use super::restore::Landing;
 use super::store::{Draft, Origin, Outcome};
-use super::{Lease, Restored, Runtime, Stored};
+use super::{Lease, Preview, Restored, Runtime, Stored};
 use crate::error::{Error, Result};
 use crate::index::{Entry, Index, NodeId, NodeRef};
-use crate::model::{Checkpoint, Prompt};
+use crate::model::{Checkpoint, Prompt, Scope};
 
 /// A hit that stays in its frames until this is dropped.
 pub(crate) struct DelegatedRestore {
@@ -27,7 +27,25 @@ pub(crate) struct DelegatedStore {
     draft: Draft,
 }
 
+/// What came of offering a store.
+pub(crate) enum Offered {
+    /// There is nothing to copy.
+    Done(Stored),
+    ToCopy(DelegatedStore),
+}
+
 impl Lease {
+    pub(crate) fn scope(&self) -> &Scope {
+        &self.scope
+    }
+
+    /// Polls the load, and says what the hit is then.
+    pub(crate) fn preview(&mut self) -> Preview<'_> {
+        let status = self.poll();
+        let (tokens, matched_tokens) = (self.tokens(), self.matched_tokens());
+        Preview { tokens, matched_tokens, checkpoint: self.checkpoint(), status }
+    }
+
     /// Starts a restore of what is resident of the hit, for an engine that has its first `start` tokens.
     pub(crate) fn delegate_restore(&mut self, start: usize) -> DelegatedRestore {
         self.cut(usize::MAX);
@@ -44,7 +62,7 @@ impl Lease {
         tokens: &[u32],
         checkpoint: Option<Checkpoint>,
         reply_tokens: usize,
-    ) -> Result<Option<DelegatedStore>> {
+    ) -> Result<Offered> {
         let runtime = self.runtime.clone();
         let outcome = self.restore.as_ref().map(|verdict| verdict.outcome.get());
         if outcome.is_some_and(|outcome| outcome.is_none_or(|outcome| outcome.failure.is_some())) {
@@ -69,16 +87,21 @@ impl Lease {
             checkpoint,
             reply_tokens,
         };
-        let Outcome::Draft(draft) = runtime.draft_from(&prompt, origin, Some(cursor))? else {
-            return Ok(None);
+        let (stored, written) = match runtime.draft_from(&prompt, origin, Some(cursor))? {
+            Outcome::Draft(draft) if !draft.fresh.is_empty() => {
+                return Ok(Offered::ToCopy(DelegatedStore { runtime, draft }));
+            }
+            Outcome::Draft(draft) => {
+                let written = runtime.written_tokens(draft.pin.node(), &[]);
+                // The lower tiers may still lack some of it.
+                (draft.publish(&runtime.tiers, &runtime.spillers, &[]), written)
+            }
+            Outcome::Done(stored) => (
+                stored,
+                cursor.pin.as_ref().and_then(|pin| runtime.written_tokens(pin.node(), &[])),
+            ),
         };
-        let store = DelegatedStore { runtime, draft };
-        if store.entries().is_empty() {
-            // The lower tiers may still lack some of it.
-            store.publish(&[], Vec::new());
-            return Ok(None);
-        }
-        Ok(Some(store))
+        Ok(Offered::Done(written.map_or(stored, |tokens| stored.only(tokens))))
     }
 
     /// Whether pages after its hit were dropped, as those of an abandoned store are. Unlike a purge or
@@ -104,6 +127,16 @@ impl Runtime {
         let pages = unwritten(&index, last).map(|page| index.reference(page)).collect();
         index.unpin(root);
         pages
+    }
+
+    /// The tokens before the first entry on the way to `last` that another store has yet to write, if
+    /// there is one. `last` is pinned, and `own` are the caller's entries.
+    fn written_tokens(&self, last: NodeId, own: &[Entry]) -> Option<usize> {
+        let index = self.tiers.lock();
+        let from = own.first().map_or(Some(last), |first| index.resolve(first.node))?;
+        let gap = unwritten(&index, from).skip(own.len().min(1)).last()?;
+        let page = index.page_at(gap, usize::MAX);
+        Some((index.depth(page) - usize::from(page == gap)) * self.rules.page_tokens)
     }
 }
 
@@ -141,11 +174,7 @@ impl DelegatedStore {
         let Self { runtime, draft } = self;
         draft.shrink(&runtime.tiers, &mut sizes.into_iter());
         // Pages that follow another store's cannot be hit until that one has landed too.
-        let index = runtime.tiers.lock();
-        let first = draft.fresh.first().and_then(|first| index.resolve(first.node));
-        let gap = first.and_then(|first| unwritten(&index, first).skip(1).last());
-        let written = gap.map(|gap| (index.depth(gap) - 1) * runtime.rules.page_tokens);
-        drop(index);
+        let written = runtime.written_tokens(draft.pin.node(), &draft.fresh);
         let stored = draft.publish(&runtime.tiers, &runtime.spillers, checksums);
         written.map_or(stored, |tokens| stored.only(tokens))
     }

@@ -47,7 +47,7 @@ pub struct Lease {
     pub(super) cursor: Option<Cursor>,
 }
 
-/// What a lease that is being made will say.
+/// What a lease says, or will say once it has been made.
 #[cfg_attr(
     not(feature = "service"),
     expect(dead_code, reason = "only a shared cache's owner reads it")
@@ -56,7 +56,7 @@ pub(crate) struct Preview<'a> {
     pub(crate) tokens: usize,
     pub(crate) matched_tokens: usize,
     pub(crate) checkpoint: Option<&'a Checkpoint>,
-    pub(crate) is_resident: bool,
+    pub(crate) status: LoadStatus,
 }
 
 impl Runtime {
@@ -72,7 +72,7 @@ impl Runtime {
     ) -> Lease {
         self.reap();
         let found = |hit: Preview<'_>| {
-            found(Preview { is_resident: hit.is_resident && remote.is_none(), ..hit })
+            found(Preview { status: remote.map_or(hit.status, |_| LoadStatus::Loading), ..hit })
         };
         let mut lease = self.lease(prompt, None, found);
         tracing::trace!(prompt = prompt.tokens.len(), hit = lease.hit.tokens, "lookup");
@@ -107,9 +107,13 @@ impl Runtime {
             (self.loader.load_of(&index, end), matched.pages * self.rules.page_tokens);
         found(Preview {
             tokens: hit.tokens,
-            matched_tokens: matched_tokens - matched_tokens % self.rules.alignment,
+            matched_tokens: self.rules.aligned(matched_tokens),
             checkpoint: hit.checkpoint.as_ref().map(|(_, checkpoint)| &**checkpoint),
-            is_resident: load.status() == LoadStatus::Resident,
+            // Only a poll cuts the hit of a load that has given up.
+            status: match load.status() {
+                LoadStatus::GaveUp => LoadStatus::Loading,
+                status => status,
+            },
         });
         let pin = last.and_then(|last| {
             index.pin(last);
@@ -193,7 +197,7 @@ impl Lease {
     /// If that is beyond the hit, other prompts share those tokens and no checkpoint covers them:
     /// it is a good place to store one.
     pub fn matched_tokens(&self) -> usize {
-        self.matched_tokens - self.matched_tokens % self.runtime.rules.alignment
+        self.runtime.rules.aligned(self.matched_tokens)
     }
 
     /// The checkpoint that the hit ends at, with the sizes to allocate before restoring.

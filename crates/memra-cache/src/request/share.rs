@@ -61,7 +61,7 @@ impl Runtime {
 
 impl Sharing {
     /// Whether the result is ready. It never blocks.
-    pub fn is_done(&self) -> bool {
+    pub fn is_ready(&self) -> bool {
         self.receipt.as_ref().is_none_or(Receipt::is_done)
     }
 

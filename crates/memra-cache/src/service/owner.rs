@@ -86,7 +86,7 @@ impl Drop for Owner {
 impl OwnerBuilder {
     /// How long a job may wait for its ranks, and a stopped client may keep its leases. It is from
     /// 0.1 s to a day, and 30 s by default.
-    pub fn timeout(self, timeout: Duration) -> Self {
+    pub fn job_timeout(self, timeout: Duration) -> Self {
         Self { timeout, ..self }
     }
 
@@ -110,8 +110,7 @@ impl OwnerBuilder {
     /// Starts listening. It is refused if another owner has the socket, or memory is short.
     pub fn start(self) -> Result<Owner> {
         if !(SHORTEST_TIMEOUT..=LONGEST_TIMEOUT).contains(&self.timeout) {
-            let reason =
-                format!("an owner's timeout is from 0.1 s to a day, not {:?}", self.timeout);
+            let reason = format!("the job timeout is from 0.1 s to a day, not {:?}", self.timeout);
             return Err(Error::Configuration(reason));
         }
         let listener = Listener::bind(self.socket)?;

@@ -16,6 +16,7 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 pub(super) use wire::{Inbox, MAX_REQUEST_BYTES, check_user, frame, send};
 
+use crate::request::Preview;
 use crate::transfer::Way;
 use crate::{Error, LoadStatus, Result};
 
@@ -114,7 +115,7 @@ pub(super) enum LeaseRequest {
         start: usize,
         verdict: u64,
     },
-    /// Likewise, unless there is nothing to copy.
+    /// Likewise. If there is nothing to copy it gets `None`, and the verdict is sent first.
     Store {
         offer: Offer,
         verdict: u64,
@@ -150,6 +151,13 @@ pub(super) struct Hit {
     pub(super) matched_tokens: usize,
     pub(super) checkpoint: Option<CheckpointDescription>,
     pub(super) status: LoadStatus,
+}
+
+impl Hit {
+    pub(super) fn of(Preview { tokens, matched_tokens, checkpoint, status }: Preview<'_>) -> Self {
+        let checkpoint = checkpoint.map(CheckpointDescription::of);
+        Self { tokens, matched_tokens, checkpoint, status }
+    }
 }
 
 /// Where a job's entries are in the host memory.

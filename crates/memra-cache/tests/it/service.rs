@@ -159,7 +159,13 @@ impl Replica {
         Self { scope: scheduler.scope(model()).unwrap(), scheduler, workers }
     }
 
-    fn store_job(&self, tokens: &[u32]) -> Result<Option<(Job, Pending<Stored>)>> {
+    /// Offers `tokens`, of which the cache must lack some.
+    fn store_job(&self, tokens: &[u32]) -> (Job, Pending<Stored>) {
+        let (job, verdict) = self.offer(tokens).unwrap();
+        (job.unwrap(), verdict)
+    }
+
+    fn offer(&self, tokens: &[u32]) -> Result<(Option<Job>, Pending<Stored>)> {
         let mut lease = self.scheduler.lookup(&self.scope, tokens)?;
         if self.scheduler.layout().needs_checkpoint() {
             lease.store_with_checkpoint(tokens, |_| Some(1000))
@@ -170,7 +176,7 @@ impl Replica {
 
     /// How many entries were added.
     fn store(&mut self, tokens: &[u32]) -> Result<usize> {
-        let Some((job, verdict)) = self.store_job(tokens)? else { return Ok(0) };
+        let (Some(job), verdict) = self.offer(tokens)? else { return Ok(0) };
         self.workers.iter_mut().for_each(|worker| worker.compute(tokens));
         let copies: Vec<_> = self.workers.iter_mut().map(|worker| worker.store(job)).collect();
         let ranks = wait_for_all(copies);

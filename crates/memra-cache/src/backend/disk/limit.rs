@@ -38,6 +38,7 @@ impl WriteLimit {
     }
 
     /// Chooses prompts at random instead, to measure what the policy's choice gains.
+    #[doc(hidden)]
     #[must_use]
     pub fn at_random(self) -> Self {
         Self { at_random: true, ..self }

@@ -1,5 +1,6 @@
 //! `status`, `purge` and `flush`: calls to a running shared cache.
 
+use std::collections::BTreeMap;
 use std::io::Write;
 use std::path::PathBuf;
 use std::time::Duration;
@@ -12,6 +13,21 @@ use crate::percent;
 use crate::size::{bytes, count};
 
 const TIERS: [Tier; 3] = [Tier::Host, Tier::Disk, Tier::Remote];
+/// The fields of `Stats` that hold only public counters, and so have stable names all the way down.
+const JSON_KEYS: [&str; 12] = [
+    "lookups",
+    "prompt_tokens",
+    "device",
+    "host",
+    "disk",
+    "remote",
+    "promotions",
+    "demotions",
+    "written_ahead",
+    "stores_without_checkpoint",
+    "checksum_failures",
+    "refusals",
+];
 
 #[derive(Debug, clap::Args)]
 pub(crate) struct Target {
@@ -24,7 +40,7 @@ pub(crate) struct Target {
 pub(crate) struct StatusOptions {
     #[command(flatten)]
     target: Target,
-    /// Print every figure, as JSON.
+    /// Print the counters as JSON, under the keys of Python's `stats()`.
     #[arg(long)]
     json: bool,
 }
@@ -60,7 +76,9 @@ pub(crate) fn status(options: &StatusOptions, out: &mut impl Write) -> Result<()
     let admin = options.target.connect()?;
     let (layout, stats) = (admin.layout()?, admin.stats()?);
     if options.json {
-        return Ok(writeln!(out, "{}", serde_json::to_string(&stats)?)?);
+        let figures = serde_json::to_value(&stats)?;
+        let stable = BTreeMap::from(JSON_KEYS.map(|key| (key, &figures[key])));
+        return Ok(writeln!(out, "{}", serde_json::to_string(&stable)?)?);
     }
     let Some(layout) = layout else {
         return Ok(writeln!(out, "Running. No engine has connected yet.")?);

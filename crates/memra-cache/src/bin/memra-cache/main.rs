@@ -13,8 +13,10 @@ mod trace;
 
 use std::io::{self, Write};
 use std::process::ExitCode;
+use std::time::Duration;
 
 use clap::Parser;
+use memra_cache::WriteLimit;
 
 /// A tiered prefix cache for LLM state, with every byte checked.
 #[derive(Debug, Parser)]
@@ -91,6 +93,11 @@ impl Policy {
     fn name(self) -> String {
         format!("{self:?}").to_lowercase()
     }
+}
+
+/// `--disk-writes-per-day`: any ten minutes may have their share of the day's `bytes`.
+fn daily_write_limit(bytes: u64) -> WriteLimit {
+    WriteLimit::new(bytes / (24 * 6), Duration::from_secs(600))
 }
 
 fn is_broken_pipe(error: &std::io::Error) -> bool {

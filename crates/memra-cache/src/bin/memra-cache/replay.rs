@@ -15,11 +15,11 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail, ensure};
-use memra_cache::{Cache, Error, Model, RedisStore, RemoteStore, Tier, WriteLimit};
+use memra_cache::{Cache, Error, Model, RedisStore, RemoteStore, Tier};
 use memra_core::{DType, Device};
 
 use crate::model_config::{ModelFlags, charged_token_bytes};
-use crate::{Policy, percent, progress, size, trace};
+use crate::{Policy, daily_write_limit, percent, progress, size, trace};
 use batching::Scheduler;
 use engine::Engine;
 use model::Source;
@@ -28,7 +28,6 @@ use report::Report;
 use sample::Sample;
 
 const DEFAULT_TOKEN_BYTES: u64 = 256;
-const WRITE_PERIOD: Duration = Duration::from_secs(600);
 /// A longer reply is cut to this many tokens.
 const LONGEST_REPLY: usize = 1 << 20;
 /// How often a long run says how far it has come, where there is no terminal to draw a bar on.
@@ -76,11 +75,11 @@ pub(crate) struct Options {
     /// The disk tier's budget.
     #[arg(long, value_name = "SIZE", value_parser = size::parse, default_value = "4GiB", requires = "disk")]
     disk_cache: u64,
-    /// The most that the disk tier may write in any ten minutes of the trace.
+    /// The most to write to the disk in a day of the trace's time. It is spread evenly over the day.
     #[arg(long, value_name = "SIZE", value_parser = size::parse, requires = "disk")]
-    disk_write_limit: Option<u64>,
+    disk_writes_per_day: Option<u64>,
     /// Spend that limit on prompts chosen at random, to compare with the policy's choice.
-    #[arg(long, requires = "disk_write_limit")]
+    #[arg(long, hide = true, requires = "disk_writes_per_day")]
     admit_at_random: bool,
     /// Share entries through Valkey or Redis, such as redis://localhost:6379.
     #[arg(long, value_name = "URL")]
@@ -154,8 +153,7 @@ pub(crate) fn run(options: &Options, out: &mut impl Write) -> Result<()> {
     if let Some(folder) = &options.disk {
         builder = builder.disk(folder, options.disk_cache);
     }
-    if let Some(limit) = options.disk_write_limit.map(|bytes| WriteLimit::new(bytes, WRITE_PERIOD))
-    {
+    if let Some(limit) = options.disk_writes_per_day.map(daily_write_limit) {
         builder = builder.disk_write_limit(if options.admit_at_random {
             limit.at_random()
         } else {

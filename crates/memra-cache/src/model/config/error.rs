@@ -12,6 +12,7 @@ pub enum ConfigError {
     Missing(&'static str),
     /// A setting has a value that it cannot have.
     #[error("`{key}` is not {expected}")]
+    #[non_exhaustive]
     Invalid {
         /// The setting.
         key: &'static str,
@@ -23,6 +24,7 @@ pub enum ConfigError {
         "its family ({}) is not known, and `{key}` suggests that it is not plainly dense",
         model_type.as_deref().unwrap_or("it has no `model_type`")
     )]
+    #[non_exhaustive]
     UnknownFamily {
         /// The config's `model_type`.
         model_type: Option<String>,

@@ -12,6 +12,7 @@ pub enum ModelLayer {
     /// Keys and values for every token.
     Full(Heads),
     /// Keys and values for the latest tokens only: a sliding window, or one chunk.
+    #[non_exhaustive]
     Windowed {
         /// The size of a token's keys and values.
         heads: Heads,
@@ -19,6 +20,7 @@ pub enum ModelLayer {
         tokens: usize,
     },
     /// One compressed row for every token.
+    #[non_exhaustive]
     Latent {
         /// The elements in a row, its rotary part included.
         width: usize,

@@ -38,7 +38,7 @@ pub(crate) enum Outcome {
 /// Entries that have their frames, and wait for their bytes.
 pub(crate) struct Draft {
     /// On the last entry of the prompt that is in the tree.
-    pub(super) pin: Pin,
+    pub(in crate::request) pin: Pin,
     pub(in crate::request) fresh: Vec<Entry>,
     /// The entry that they follow, unless they are not for the lower tiers.
     pub(super) spill_from: Option<NodeRef>,

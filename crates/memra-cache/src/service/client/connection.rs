@@ -8,6 +8,7 @@ use std::path::Path;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::{Duration, Instant};
 
+use memra_pinned::wait;
 use parking_lot::Mutex;
 use rustix::event::{PollFd, PollFlags, Timespec};
 use rustix::process::{PidfdFlags, getpid, pidfd_open};
@@ -168,9 +169,14 @@ impl Connection {
         while !reply.is_ready() && sent.elapsed() < SPIN {
             std::thread::yield_now();
         }
-        // The owner may yet act on the call, and only closing the connection undoes that.
-        let reply = reply.wait_timeout(self.patience).ok_or(Error::Disconnected);
-        Ok((call, reply.inspect_err(|_| self.close())??))
+        match reply.wait_timeout(self.patience) {
+            // The owner may yet act on the call, and only closing the connection undoes that.
+            Err(Error::Wait(wait::Error::Timeout(_))) => {
+                self.close();
+                Err(Error::Disconnected)
+            }
+            reply => Ok((call, reply?)),
+        }
     }
 }
 

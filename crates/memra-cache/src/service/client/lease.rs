@@ -18,6 +18,10 @@ use crate::{
 ///
 /// It is the shared cache's form of [`crate::Lease`]. It belongs to one connection: once that is
 /// lost, restores and stores give [`Error::Disconnected`], and the prompt must be looked up again.
+///
+/// [`truncate`](Self::truncate), [`restore`](Self::restore) and the stores block for a round trip to
+/// the owner. What the owner refuses arrives as [`Error::Owner`], whichever variant an in-process
+/// cache would give, so match on [`Error::kind`].
 #[derive(Debug)]
 pub struct Lease {
     layout: Layout,
@@ -103,8 +107,12 @@ impl Lease {
         self.checkpoint.as_ref()
     }
 
-    /// See [`crate::Lease::plan_checkpoints`].
-    pub fn plan_checkpoints(&self, dropped_suffix: usize) -> Vec<usize> {
+    /// The positions in this prompt at which a checkpoint is worth storing, chosen as by
+    /// [`crate::Lease::plan_checkpoints`]. It takes no round trip.
+    ///
+    /// The owner is not told of them, so they do not count in
+    /// [`Probe::upcoming_tokens`](crate::Probe::upcoming_tokens).
+    pub fn plan_checkpoints(&mut self, dropped_suffix: usize) -> Vec<usize> {
         let rules = HitRules::of(&self.layout, false);
         rules.plan_checkpoints(
             &self.scope,
@@ -143,6 +151,8 @@ impl Lease {
     }
 
     /// Cuts the lease to its longest hit of at most `tokens`, and returns that length.
+    ///
+    /// It blocks for a round trip. If that fails, as when the owner has gone, the hit is 0 tokens.
     pub fn truncate(&mut self, tokens: usize) -> usize {
         let hit = self.held().and_then(|(connection, number)| {
             connection.call(&Request::Lease(number, LeaseRequest::Truncate(tokens)))
@@ -151,31 +161,32 @@ impl Lease {
         self.tokens
     }
 
-    /// Makes the job that restores the hit, for an engine that has its first `start` tokens already.
-    /// The load must have [ended](Self::poll). The job keeps the hit even if the lease is dropped.
+    /// Makes the job that restores the hit, for an engine that has its first `after` tokens already.
+    /// The job keeps the hit even if the lease is dropped.
+    ///
+    /// It [polls](Self::poll) the lease, and gives [`Error::Loading`] until the load has ended.
     ///
     /// Give the job to every [rank](super::Rank::restore). The hit is good as far as all of them
     /// verified it. An error means that none of it is, and that a rank may still be writing to the
     /// request's blocks: that rank's own result says when it has stopped.
-    pub fn restore(&mut self, start: usize) -> Result<(Job, Pending<Restored>)> {
-        if self.status == LoadStatus::Loading {
-            return Err(Error::WrongEngine(
-                "poll a lease until its load has ended, and then restore it",
-            ));
+    pub fn restore(&mut self, after: usize) -> Result<(Job, Pending<Restored>)> {
+        if self.poll() == LoadStatus::Loading {
+            return Err(Error::Loading);
         }
-        self.job(|verdict| LeaseRequest::Restore { start, verdict })?.ok_or(Error::Disconnected)
+        self.job(|verdict| LeaseRequest::Restore { start: after, verdict })
     }
 
     /// Makes the job that stores the whole pages of `tokens` that the cache lacks, as many as fit.
     /// The entries show once every [rank](super::Rank::store) has stored its part. If the job fails,
     /// a later store makes up for it.
     ///
-    /// It gives `None` if there is nothing to copy: the pages are cached or being stored, there is no
-    /// room, or the request's state has been purged.
+    /// There is no job if there is nothing to copy, and the result is then ready at once.
+    /// [`Stored::tokens`] is all the whole pages if they are cached already. It is fewer if there is
+    /// no room, another store has yet to finish them, or the request's state has been purged.
     ///
     /// `tokens` must go on from the hit, and from what the lease has stored. A lease whose restore
     /// has not verified whole is refused: look the prompt up again once it has been recomputed.
-    pub fn store(&mut self, tokens: &[u32]) -> Result<Option<(Job, Pending<Stored>)>> {
+    pub fn store(&mut self, tokens: &[u32]) -> Result<(Option<Job>, Pending<Stored>)> {
         self.offer(tokens, None)
     }
 
@@ -186,7 +197,7 @@ impl Lease {
         &mut self,
         tokens: &[u32],
         bytes: impl Fn(&Plane) -> Option<usize>,
-    ) -> Result<Option<(Job, Pending<Stored>)>> {
+    ) -> Result<(Option<Job>, Pending<Stored>)> {
         let prompt =
             Prompt { scope: &self.scope, tokens, rules: HitRules::of(&self.layout, false) };
         let size = |plane: &Plane| (plane.kind != Kind::Rows).then(|| bytes(plane)).flatten();
@@ -210,7 +221,7 @@ impl Lease {
         &mut self,
         tokens: &[u32],
         checkpoint: Option<CheckpointDescription>,
-    ) -> Result<Option<(Job, Pending<Stored>)>> {
+    ) -> Result<(Option<Job>, Pending<Stored>)> {
         Tokens::check_len(tokens.len())?;
         let page_tokens = self.layout.page_tokens();
         let pages = self.sent.chunks_exact(page_tokens).zip(tokens.chunks_exact(page_tokens));
@@ -223,17 +234,14 @@ impl Lease {
     }
 
     /// Sends the `request` for a job, whose verdict is to come under the number that it is given.
-    fn job<T: DeserializeOwned>(
+    fn job<J: DeserializeOwned, T: DeserializeOwned>(
         &self,
         request: impl FnOnce(u64) -> LeaseRequest,
-    ) -> Result<Option<(Job, Pending<T>)>> {
+    ) -> Result<(J, Pending<T>)> {
         let ((connection, number), (slot, verdict)) = (self.held()?, pending());
         let call = connection.expect(slot);
-        let job: Result<Option<Job>> = connection.call(&Request::Lease(number, request(call)));
-        if !matches!(job, Ok(Some(_))) {
-            connection.take(call);
-        }
-        Ok(job?.map(|job| (job, verdict)))
+        let job = connection.call(&Request::Lease(number, request(call)));
+        Ok((job.inspect_err(|_| drop(connection.take(call)))?, verdict))
     }
 }
 

@@ -2,8 +2,10 @@
 
 use std::future::IntoFuture;
 use std::pin::Pin;
+use std::time::{Duration, Instant};
 
-use flume::{Receiver, RecvTimeoutError, Sender, TryRecvError};
+use flume::{Receiver, RecvTimeoutError, Sender};
+use memra_pinned::wait;
 use serde::de::DeserializeOwned;
 
 use crate::service::protocol::decode_reply;
@@ -12,10 +14,12 @@ use crate::{Error, Result};
 /// A result that the owner has yet to send. Poll it, wait for it, `.await` it or drop it: the work
 /// goes on.
 ///
-/// It ends with [`Error::Disconnected`] if the owner dies or stops answering.
+/// It ends with [`Error::Disconnected`] if the owner dies or stops answering. Like a
+/// [`Ticket`](crate::Ticket), it gives its result once, and [`wait::Error::Spent`] after that.
 #[derive(Debug)]
 pub struct Pending<T> {
-    reply: Receiver<Vec<u8>>,
+    /// `None` once the result has been taken.
+    reply: Option<Receiver<Vec<u8>>>,
     decode: fn(&[u8]) -> Result<T>,
 }
 
@@ -24,41 +28,52 @@ pub(super) type Slot = Sender<Vec<u8>>;
 
 pub(super) fn pending<T: DeserializeOwned>() -> (Slot, Pending<T>) {
     let (slot, reply) = flume::bounded(1);
-    (slot, Pending { reply, decode: decode_reply })
+    (slot, Pending { reply: Some(reply), decode: decode_reply })
 }
 
 impl<T> Pending<T> {
-    /// Whether the result is ready. It never blocks.
+    /// Whether the work has ended, well or badly, so that taking the result will not wait.
     pub fn is_ready(&self) -> bool {
-        self.reply.is_disconnected() || !self.reply.is_empty()
+        self.reply.as_ref().is_none_or(|reply| reply.is_disconnected() || !reply.is_empty())
     }
 
-    /// Takes the result if it is ready, which can be done once. It never blocks.
+    /// The result, if the work has ended. It never blocks.
     pub fn poll(&mut self) -> Option<Result<T>> {
-        match self.reply.try_recv() {
-            Ok(body) => Some((self.decode)(&body)),
-            Err(TryRecvError::Disconnected) => Some(Err(Error::Disconnected)),
-            Err(TryRecvError::Empty) => None,
-        }
+        self.is_ready().then(|| self.take())
     }
 
-    /// Blocks until the result is ready.
-    pub fn wait(self) -> Result<T> {
-        (self.decode)(&self.reply.recv().map_err(|_| Error::Disconnected)?)
+    /// Blocks until the work ends.
+    pub fn wait(mut self) -> Result<T> {
+        self.take()
+    }
+
+    /// Blocks for at most `timeout`. After [`wait::Error::Timeout`] it can be waited for again.
+    pub fn wait_timeout(&mut self, timeout: Duration) -> Result<T> {
+        let Some(deadline) = Instant::now().checked_add(timeout) else { return self.take() };
+        match self.reply()?.recv_deadline(deadline) {
+            Err(RecvTimeoutError::Timeout) => Err(wait::Error::Timeout(timeout).into()),
+            body => self.finish(body.ok()),
+        }
     }
 
     /// Takes the result, unless the future is dropped first.
     pub(super) async fn arrival(&mut self) -> Result<T> {
-        (self.decode)(&self.reply.recv_async().await.map_err(|_| Error::Disconnected)?)
+        let body = self.reply()?.recv_async().await;
+        self.finish(body.ok())
     }
 
-    /// Like [`poll`](Self::poll), and blocks for at most `timeout`.
-    pub fn wait_timeout(&mut self, timeout: std::time::Duration) -> Option<Result<T>> {
-        match self.reply.recv_timeout(timeout) {
-            Ok(body) => Some((self.decode)(&body)),
-            Err(RecvTimeoutError::Disconnected) => Some(Err(Error::Disconnected)),
-            Err(RecvTimeoutError::Timeout) => None,
-        }
+    fn take(&mut self) -> Result<T> {
+        let body = self.reply()?.recv();
+        self.finish(body.ok())
+    }
+
+    fn reply(&self) -> Result<&Receiver<Vec<u8>>> {
+        Ok(self.reply.as_ref().ok_or(wait::Error::Spent)?)
+    }
+
+    fn finish(&mut self, body: Option<Vec<u8>>) -> Result<T> {
+        self.reply = None;
+        (self.decode)(&body.ok_or(Error::Disconnected)?)
     }
 }
 

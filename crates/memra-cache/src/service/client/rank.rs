@@ -12,7 +12,7 @@ use serde::de::DeserializeOwned;
 use super::lander::Lander;
 use super::link::{Attached, Link};
 use super::pending::{Pending, Slot, pending};
-use crate::builder::MOST_STAGING;
+use crate::builder::default_staging;
 use crate::index::Entry;
 use crate::memory::{Access, DeviceMemory, EngineSide, Grid, Memory, Slabs};
 use crate::service::protocol::{
@@ -25,7 +25,7 @@ use crate::{Error, Layout, Place, PlaneProblem, Restored, Result, Stored};
 /// One rank of an engine, as a client of a shared cache.
 ///
 /// It maps and pins the owner's memory, and carries out its part of the scheduler's [jobs](Job).
-/// Each call takes a round trip to the owner, and queues its copy behind the work on its stream.
+/// Each call blocks for a round trip to the owner, and queues its copy behind the work on its stream.
 /// Dropping it blocks until its copies have run.
 #[derive(Debug)]
 pub struct Rank {
@@ -62,7 +62,7 @@ impl Rank {
         let link = Link::connect(socket.as_ref(), hello, wait, attach)?;
 
         let host_bytes = link.connection()?.welcome.host_bytes as u64;
-        let staging = if device.is_cuda() { (host_bytes / 4).min(MOST_STAGING) } else { 0 };
+        let staging = default_staging(&device, host_bytes);
         let devices = Arc::new(Devices::open(&[device], |_| staging)?);
         devices.prepare_packing()?;
         let (lander, layout) = (Lander::start()?, layout.clone());
@@ -80,7 +80,7 @@ impl Rank {
     }
 
     /// Queues restoring this rank's [planes](Layout::planes_of) of a hit into `place`. Only those
-    /// need be bound. If the job was made with a start, `place` must be [after](Place::after) it.
+    /// need be bound. `place` must be [after](Place::after) the same tokens as the job.
     ///
     /// The result comes once this rank's copy has run and every rank has reported. It is the same
     /// on all of them, unless one loses the owner. After an error, nothing restored may be used.

@@ -10,9 +10,11 @@ use crate::{Error, Layout, Model, Probe, Result, Scope};
 
 /// An engine's scheduler, as a client of a shared cache. It needs no GPU.
 ///
-/// Clones share one connection, and any thread may use one. A call takes a round trip to the owner.
+/// Clones share one connection, and any thread may use one. A call blocks for a round trip to the owner.
 /// If the owner hangs, one call waits for at most five seconds. From then on lookups miss at once,
 /// until the scheduler has reconnected by itself.
+///
+/// What the owner refuses arrives as [`Error::Owner`], so match on [`Error::kind`].
 #[derive(Clone, Debug)]
 pub struct Scheduler {
     admin: Admin,
@@ -63,7 +65,8 @@ impl Scheduler {
         Query::new(&self.layout, scope, tokens)
     }
 
-    /// See [`Cache::lookup`](crate::Cache::lookup). A prompt may have up to 2<sup>23</sup> tokens.
+    /// Like [`Cache::lookup`](crate::Cache::lookup), but it blocks for a round trip. A prompt may have
+    /// up to 2<sup>23</sup> tokens.
     pub fn lookup(&self, scope: &Scope, prompt: &[u32]) -> Result<Lease> {
         self.lease(scope, prompt, None)
     }
@@ -105,7 +108,7 @@ impl Scheduler {
     }
 
     /// Gives up a job that will not reach the ranks, so that what it holds need not wait for the
-    /// owner's timeout. It does not stop a rank that has begun.
+    /// [job timeout](super::OwnerBuilder::job_timeout). It does not stop a rank that has begun.
     pub fn cancel(&self, job: Job) {
         self.tell(&Request::Cancel(job));
     }

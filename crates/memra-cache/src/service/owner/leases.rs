@@ -8,8 +8,9 @@ use std::task::Context;
 use super::jobs::Work;
 use super::peer::Outbox;
 use crate::model::Prompt;
-use crate::service::protocol::{CheckpointDescription, Hit, Offer, invalid};
-use crate::{Cache, Layout, Lease, Result, Scope};
+use crate::request::Offered;
+use crate::service::protocol::{Hit, Offer, invalid};
+use crate::{Cache, Error, Layout, Lease, Result, Scope};
 
 #[derive(Default)]
 pub(super) struct Leases {
@@ -20,7 +21,6 @@ pub(super) struct Leases {
 
 struct Held {
     lease: Lease,
-    scope: Scope,
     /// The tokens that the client last sent.
     tokens: Arc<Vec<u32>>,
 }
@@ -30,8 +30,8 @@ impl Leases {
         self.held.is_empty()
     }
 
-    pub(super) fn insert(&mut self, number: u64, lease: Lease, scope: Scope, tokens: Vec<u32>) {
-        self.held.insert(number, Held { lease, scope, tokens: tokens.into() });
+    pub(super) fn insert(&mut self, number: u64, lease: Lease, tokens: Vec<u32>) {
+        self.held.insert(number, Held { lease, tokens: tokens.into() });
     }
 
     fn get(&mut self, number: u64) -> Result<&mut Held> {
@@ -55,7 +55,7 @@ impl Leases {
             let Some(Held { lease, .. }) = self.held.get_mut(number) else { return false };
             let status = pin!(lease.loaded()).poll(context);
             if status.is_ready() {
-                outbox.reply(call, Ok(hit_of(lease)));
+                outbox.reply(call, Ok(Hit::of(lease.preview())));
             }
             status.is_pending()
         });
@@ -75,13 +75,13 @@ impl Leases {
         self.end_wait(number, outbox);
         let lease = &mut self.get(number)?.lease;
         lease.truncate(tokens);
-        Ok(hit_of(lease))
+        Ok(Hit::of(lease.preview()))
     }
 
     pub(super) fn restore(&mut self, number: u64, start: usize) -> Result<Work> {
         let lease = &mut self.get(number)?.lease;
         if !lease.is_resident() {
-            return Err(invalid("the lease is still loading"));
+            return Err(Error::Loading);
         }
         Ok(Work::Restore { restore: Box::new(lease.delegate_restore(start)), start })
     }
@@ -93,13 +93,13 @@ impl Leases {
         cache: &Cache,
         offer: &Offer,
     ) -> Result<(Scope, Arc<Vec<u32>>)> {
-        let Held { scope, tokens, .. } = self.get(number)?;
+        let Held { lease, tokens } = self.get(number)?;
         if offer.unchanged > tokens.len() {
             return Err(invalid("a store goes on from tokens that were never sent"));
         }
         Arc::make_mut(tokens).truncate(offer.unchanged);
         offer.rest.append_to(cache.layout(), Arc::make_mut(tokens))?;
-        Ok((scope.clone(), tokens.clone()))
+        Ok((lease.scope().clone(), tokens.clone()))
     }
 
     pub(super) fn store(
@@ -108,22 +108,11 @@ impl Leases {
         layout: &Layout,
         prompt: &Prompt<'_>,
         offer: Offer,
-    ) -> Result<Option<Work>> {
+    ) -> Result<Offered> {
         if offer.checkpoint.as_ref().is_some_and(|checkpoint| checkpoint.tokens != prompt.tail()) {
             return Err(invalid("a checkpoint is not at the end of its tokens"));
         }
         let checkpoint = offer.checkpoint.map(|checkpoint| checkpoint.build(layout)).transpose()?;
-        let store = self.get(number)?.lease.delegate_store(
-            prompt.tokens,
-            checkpoint,
-            offer.reply_tokens,
-        )?;
-        Ok(store.map(|store| Work::Store(store.into())))
+        self.get(number)?.lease.delegate_store(prompt.tokens, checkpoint, offer.reply_tokens)
     }
-}
-
-fn hit_of(lease: &mut Lease) -> Hit {
-    let status = lease.poll();
-    let checkpoint = lease.checkpoint().map(CheckpointDescription::of);
-    Hit { tokens: lease.tokens(), matched_tokens: lease.matched_tokens(), checkpoint, status }
 }

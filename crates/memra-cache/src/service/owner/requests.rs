@@ -4,12 +4,12 @@ use std::time::Duration;
 
 use serde::Serialize;
 
+use super::jobs::Work;
 use super::peer::{Caller, reply};
 use super::server::Server;
-use crate::service::protocol::{
-    CheckpointDescription, Hello, Hit, LeaseRequest, Request, Session, Welcome, encode_reply,
-};
-use crate::{Error, LoadStatus, Result};
+use crate::request::Offered;
+use crate::service::protocol::{Hello, Hit, LeaseRequest, Request, Session, Welcome, encode_reply};
+use crate::{Error, Result};
 
 /// The body of a reply, or `None` if that comes later.
 pub(super) type Answer = Result<Option<Vec<u8>>>;
@@ -63,21 +63,11 @@ impl Server {
                     &cache.runtime.prompt(&scope, &tokens)?,
                     remote,
                     |found| {
-                        let hit = Hit {
-                            tokens: found.tokens,
-                            matched_tokens: found.matched_tokens,
-                            checkpoint: found.checkpoint.map(CheckpointDescription::of),
-                            status: if found.is_resident {
-                                LoadStatus::Resident
-                            } else {
-                                LoadStatus::Loading
-                            },
-                        };
-                        peer.outbox.reply(caller.call, Ok(hit));
+                        peer.outbox.reply(caller.call, Ok(Hit::of(found)));
                         let _ = peer.flush();
                     },
                 );
-                peer.leases.insert(caller.call, lease, scope, tokens);
+                peer.leases.insert(caller.call, lease, tokens);
                 Ok(None)
             }
             Request::Share(query) => {
@@ -131,7 +121,7 @@ impl Server {
             LeaseRequest::Restore { start, verdict } => {
                 let (work, scheduler) =
                     (peer.leases.restore(number, start)?, Caller { call: verdict, ..caller });
-                now(Some(self.jobs.add(work, cache.layout(), scheduler, Duration::ZERO)))
+                now(self.jobs.add(work, cache.layout(), scheduler, Duration::ZERO))
             }
             LeaseRequest::Store { offer, verdict } => {
                 let (scope, tokens) = peer.leases.extend(number, cache, &offer)?;
@@ -140,8 +130,16 @@ impl Server {
                 let unwritten = || cache.runtime.unwritten_pages(&prompt).into_iter().collect();
                 let claim = self.jobs.displace(caller.peer, unwritten, &mut self.peers);
                 let peer = self.peers.get_mut(&caller.peer).ok_or(Error::Disconnected)?;
-                let work = peer.leases.store(number, cache.layout(), &prompt, offer)?;
-                now(work.map(|work| self.jobs.add(work, cache.layout(), scheduler, claim)))
+                now(match peer.leases.store(number, cache.layout(), &prompt, offer)? {
+                    Offered::ToCopy(store) => {
+                        let work = Work::Store(store.into());
+                        Some(self.jobs.add(work, cache.layout(), scheduler, claim))
+                    }
+                    Offered::Done(stored) => {
+                        peer.outbox.reply(verdict, Ok(stored));
+                        None
+                    }
+                })
             }
         }
     }

@@ -27,7 +27,7 @@ const RANK: &str = "MEMRA_TEST_RANK";
 const ON_GPU: &str = "MEMRA_TEST_ON_GPU";
 const TOKENS: usize = 24;
 /// Room for about six prompts, so that frames are reused all the time.
-const SMALL_OWNER: &str = "--host 1MiB --timeout 1";
+const SMALL_OWNER: &str = "--host 1MiB --job-timeout 1";
 
 fn client(name: &str, folder: &Path, rank: usize, on_gpu: bool) -> Process {
     let mut command = test_process(&format!("service::deaths::{name}"), folder);
@@ -61,11 +61,11 @@ fn scheduler() {
         let mut lease = scheduler.lookup(&scope, &and_next(&tokens)).unwrap();
         if let Ok((job, mut verdict)) = lease.restore(0) {
             send(job, false, name);
-            verdict.wait_timeout(patience).is_none().then(|| scheduler.cancel(job));
+            verdict.wait_timeout(patience).is_err().then(|| scheduler.cancel(job));
         }
-        if let Ok(Some((job, mut verdict))) = lease.store(&tokens) {
+        if let Ok((Some(job), mut verdict)) = lease.store(&tokens) {
             send(job, true, name);
-            verdict.wait_timeout(patience).is_none().then(|| scheduler.cancel(job));
+            verdict.wait_timeout(patience).is_err().then(|| scheduler.cancel(job));
         }
         thread::sleep(Duration::from_micros(500));
     }
@@ -167,7 +167,7 @@ fn holder() {
 #[test]
 fn a_stopped_client_loses_its_leases_and_reconnects_when_it_goes_on() {
     let (folder, socket) = place();
-    let _owner = owner(&socket).timeout(Duration::from_secs(1)).start().unwrap();
+    let _owner = owner(&socket).job_timeout(Duration::from_secs(1)).start().unwrap();
     let mut replica = Replica::connect(&socket, &dense(&Device::cpu()));
     replica.recover(&text(1, 8));
     let (holder, admin) =
@@ -189,7 +189,7 @@ fn a_stopped_owner_gives_misses_until_it_goes_on() {
     let owner = Process::serve(&socket, SMALL_OWNER);
     let mut replica = Replica::connect(&socket, &dense(&Device::cpu()));
     replica.recover(&text(1, 8));
-    let (_, verdict) = replica.store_job(&text(2, 8)).unwrap().unwrap();
+    let (_, verdict) = replica.store_job(&text(2, 8));
     owner.signal(Signal::STOP);
     assert!(matches!(verdict.wait(), Err(Error::Disconnected)));
     let mut miss = replica.scheduler.lookup(&replica.scope, &text(1, 9)).unwrap();
@@ -225,9 +225,9 @@ fn halted_store(socket: &Path, job: Job) -> (mpsc::Sender<()>, JoinHandle<Worker
 fn a_slow_ranks_frames_are_not_reused_until_it_has_stopped_writing() {
     for loses_its_connection in [false, true] {
         let (_folder, socket) = place();
-        let owner = Process::serve(&socket, "--host 8KiB --timeout 2");
+        let owner = Process::serve(&socket, "--host 8KiB --job-timeout 2");
         let mut replica = Replica::connect(&socket, &dense(&Device::cpu()));
-        let (job, verdict) = replica.store_job(&text(1, 64)).unwrap().unwrap();
+        let (job, verdict) = replica.store_job(&text(1, 64));
         let (go_on, store) = halted_store(&socket, job);
         if loses_its_connection {
             owner.signal(Signal::STOP);
@@ -261,9 +261,9 @@ fn halted_rank() {
 #[test]
 fn a_rank_that_is_killed_while_it_writes_gives_its_frames_back() {
     let (folder, socket) = place();
-    let _owner = Process::serve(&socket, "--host 8KiB --timeout 5");
+    let _owner = Process::serve(&socket, "--host 8KiB --job-timeout 5");
     let mut replica = Replica::connect(&socket, &dense(&Device::cpu()));
-    let (job, verdict) = replica.store_job(&text(1, 64)).unwrap().unwrap();
+    let (job, verdict) = replica.store_job(&text(1, 64));
     fs::write(folder.path().join("job"), job.to_bytes()).unwrap();
     let rank = client("halted_rank", folder.path(), 0, false);
     eventually("the rank is writing", || !folder.path().join("job").exists());
@@ -276,12 +276,12 @@ fn a_rank_that_is_killed_while_it_writes_gives_its_frames_back() {
 #[test]
 fn a_stalled_store_gives_way_to_another_replica_with_the_same_prefix() {
     let ((_folder, socket), layout) = (place(), dense(&Device::cpu()));
-    let _owner = owner(&socket).timeout(WAIT).start().unwrap();
+    let _owner = owner(&socket).job_timeout(WAIT).start().unwrap();
     let [stalled, mut other] = [(); 2].map(|()| Replica::connect(&socket, &layout));
-    let (_, mut unrelated) = stalled.store_job(&text(2, 8)).unwrap().unwrap();
-    let (_, verdict) = stalled.store_job(&text(1, 8)).unwrap().unwrap();
+    let (_, mut unrelated) = stalled.store_job(&text(2, 8));
+    let (_, verdict) = stalled.store_job(&text(1, 8));
     let mut early = stalled.scheduler.lookup(&stalled.scope, &text(1, 48)).unwrap();
-    let (job, _) = early.store(&text(1, 24)).unwrap().unwrap();
+    let job = early.store(&text(1, 24)).unwrap().0.unwrap();
     other.workers[0].compute(&text(1, 48));
     assert_eq!(other.workers[0].store(job).unwrap().wait().unwrap().tokens(), 0);
 
@@ -293,15 +293,15 @@ fn a_stalled_store_gives_way_to_another_replica_with_the_same_prefix() {
     );
 
     // A lease makes up for a store that was dropped or cancelled, and not for one that was purged.
-    stalled.scheduler.cancel(early.store(&text(1, 48)).unwrap().unwrap().0);
-    let (job, _) = early.store(&text(1, 48)).unwrap().unwrap();
+    stalled.scheduler.cancel(early.store(&text(1, 48)).unwrap().0.unwrap());
+    let job = early.store(&text(1, 48)).unwrap().0.unwrap();
     other.workers[0].compute(&text(1, 48));
     assert_eq!(other.workers[0].store(job).unwrap().wait().unwrap().new_entries(), 8);
     assert_eq!(other.hit(&text(1, 48)), 48);
     other.scheduler.admin().purge("").unwrap();
-    assert!([(); 2].iter().all(|()| early.store(&text(1, 60)).unwrap().is_none()));
+    assert!([(); 2].iter().all(|()| early.store(&text(1, 60)).unwrap().0.is_none()));
 
     let mut first = other.scheduler.lookup(&other.scope, &text(3, 8)).unwrap();
-    other.scheduler.cancel(first.store(&text(3, 8)).unwrap().unwrap().0);
-    assert!(first.store(&text(3, 8)).unwrap().is_some());
+    other.scheduler.cancel(first.store(&text(3, 8)).unwrap().0.unwrap());
+    assert!(first.store(&text(3, 8)).unwrap().0.is_some());
 }

@@ -2,13 +2,15 @@
 
 use std::time::Duration;
 
-use memra_cache::service::{Admin, Job, Scheduler};
+use memra_cache::service::{Admin, Job, Lease, Owner, Scheduler};
 use memra_cache::{Error, Layout, LoadStatus, Metadata, Model, Plane, PlaneProblem, State, Tier};
 use memra_core::testing::{Fault, Simulator, on_every_backend};
 use memra_core::{DType, Device, ErrorKind};
+use memra_pinned::wait;
 
 use super::{
-    Replica, WAIT, Worker, model, nothing_stays_leased, owner, place, two_ranks, wait_for_all,
+    Replica, WAIT, Worker, eventually, model, nothing_stays_leased, owner, place, two_ranks,
+    wait_for_all,
 };
 use crate::engine::{PAGE, and_next, dense, text};
 use crate::loads::block_on;
@@ -60,10 +62,11 @@ fn an_entry_shows_only_once_every_rank_has_stored_it() {
     let ((_folder, socket), tokens) = (place(), text(1, 12));
     let _owner = owner(&socket).start().unwrap();
     let mut replica = Replica::connect(&socket, &two_ranks(&Device::cpu()));
-    let (job, mut verdict) = replica.store_job(&tokens).unwrap().unwrap();
+    let (job, mut verdict) = replica.store_job(&tokens);
     let job = Job::from_bytes(job.to_bytes());
     for worker in &mut replica.workers {
-        assert!(verdict.wait_timeout(Duration::from_millis(50)).is_none());
+        let early = verdict.wait_timeout(Duration::from_millis(50));
+        assert!(matches!(early, Err(Error::Wait(wait::Error::Timeout(_)))));
         assert_eq!(
             replica.scheduler.probe(&replica.scope, &and_next(&tokens)).unwrap().tokens(),
             0
@@ -72,6 +75,80 @@ fn an_entry_shows_only_once_every_rank_has_stored_it() {
         worker.store(job).unwrap();
     }
     assert_eq!((block_on(verdict.into_future()).unwrap().tokens(), replica.hit(&tokens)), (12, 12));
+}
+
+#[test]
+fn a_verdict_is_given_once() {
+    let (_folder, socket) = place();
+    let _owner = owner(&socket).start().unwrap();
+    let mut replica = Replica::connect(&socket, &dense(&Device::cpu()));
+    let (job, mut verdict) = replica.store_job(&text(1, 8));
+    replica.workers[0].store(job).unwrap();
+    assert_eq!(verdict.wait_timeout(Duration::MAX).unwrap().tokens(), 8);
+    assert!(verdict.is_ready());
+    for again in [verdict.poll().unwrap(), verdict.wait_timeout(WAIT), verdict.wait()] {
+        assert!(matches!(again, Err(Error::Wait(wait::Error::Spent))));
+    }
+}
+
+#[test]
+fn a_store_with_nothing_to_copy_says_at_once_how_much_is_cached() {
+    let (_folder, socket) = place();
+    // It has room for 32 pages.
+    let _owner = Owner::builder(&socket, 8 << 10).start().unwrap();
+    let mut replica = Replica::connect(&socket, &dense(&Device::cpu()));
+    let (scheduler, scope) = (replica.scheduler.clone(), replica.scope.clone());
+    let look_up = |tokens: &[u32]| scheduler.lookup(&scope, tokens).unwrap();
+    let covered = |lease: &mut Lease, tokens: &[u32]| {
+        let (job, mut verdict) = lease.store(tokens).unwrap();
+        let stored = verdict.poll().unwrap().unwrap();
+        assert_eq!((job, stored.new_entries()), (None, 0));
+        stored.tokens()
+    };
+    replica.store(&text(1, 8)).unwrap();
+    assert_eq!(covered(&mut look_up(&text(1, 10)), &text(1, 10)), 8);
+
+    let long = text(1, 128);
+    let (mut writer, mut other) = (look_up(&long), look_up(&long));
+    let job = writer.store(&long).unwrap().0.unwrap();
+    assert_eq!([&mut writer, &mut other].map(|lease| covered(lease, &long)), [8; 2]);
+    replica.workers[0].store(job).unwrap().wait().unwrap();
+    assert_eq!([&mut writer, &mut other].map(|lease| covered(lease, &long)), [128; 2]);
+
+    assert_eq!(covered(&mut look_up(&text(2, 8)), &text(2, 8)), 0, "leases hold all the room");
+    scheduler.admin().purge("").unwrap();
+    assert_eq!(covered(&mut writer, &long), 0);
+}
+
+#[test]
+fn a_checkpoint_that_is_still_being_stored_is_not_reported_as_cached() {
+    let (_folder, socket) = place();
+    let _owner = owner(&socket).start().unwrap();
+    let mut replica = Replica::connect(&socket, &crate::engine::hybrid(&Device::cpu()));
+    replica.store(&text(1, 9)).unwrap();
+    let (job, _) = replica.store_job(&text(1, 11));
+    let again = |replica: &Replica| {
+        let stored = replica.offer(&text(1, 11)).unwrap().1.poll().unwrap().unwrap();
+        (stored.tokens(), stored.has_checkpoint())
+    };
+    assert_eq!(again(&replica), (8, false));
+    replica.workers[0].store(job).unwrap().wait().unwrap();
+    assert_eq!(again(&replica), (11, true));
+}
+
+#[test]
+fn a_lease_that_is_still_loading_can_be_restored_later() {
+    let ((_folder, socket), remote) = (place(), Map::default());
+    let store = remote.clone();
+    let _owner =
+        owner(&socket).configure(move |cache| Ok(cache.remote(store.clone()))).start().unwrap();
+    let replica = Replica::connect(&socket, &dense(&Device::cpu()));
+    let stalled = remote.values.lock().unwrap();
+    let mut lease = replica.scheduler.lookup_remote(&replica.scope, &text(1, 9), WAIT).unwrap();
+    let refusal = lease.restore(0).map(drop);
+    drop(stalled);
+    assert!(matches!(refusal, Err(error @ Error::Loading) if error.kind() == ErrorKind::TryLater));
+    eventually("the same call succeeds", || lease.restore(0).is_ok());
 }
 
 #[test]
@@ -111,7 +188,7 @@ fn a_rank_that_refuses_its_memory_fails_the_job_for_all() {
     let ((_folder, socket), layout) = (place(), two_ranks(&Device::cpu()));
     let _owner = owner(&socket).start().unwrap();
     let mut replica = Replica::connect(&socket, &layout);
-    let (job, verdict) = replica.store_job(&text(1, 12)).unwrap().unwrap();
+    let (job, verdict) = replica.store_job(&text(1, 12));
     let first = replica.workers[0].store(job).unwrap();
     assert!(replica.workers[0].store(job).unwrap_err().to_string().contains("already"));
     assert!(replica.workers[1].restore(job, 0).unwrap_err().to_string().contains("store's"));
@@ -138,7 +215,7 @@ fn a_lease_stores_as_its_request_grows_and_refuses_other_tokens() {
     let mut replica = Replica::connect(&socket, &dense(&Device::cpu()));
     let mut lease = replica.scheduler.lookup(&replica.scope, &text(1, 6)).unwrap();
     for (tokens, new_entries) in [(6, 1), (7, 0), (17, 3), (9, 0), (20, 1)] {
-        let stored = lease.store(&text(1, tokens)).unwrap().map(|(job, _)| {
+        let stored = lease.store(&text(1, tokens)).unwrap().0.map(|job| {
             replica.workers[0].compute(&text(1, tokens));
             replica.workers[0].store(job).unwrap().wait().unwrap().new_entries()
         });
@@ -166,7 +243,7 @@ fn a_checkpoint_keeps_its_sizes_and_metadata() {
     );
     let metadata = Metadata::new().with("base", 7).unwrap();
     lease.set_metadata(metadata.clone());
-    let (job, _) = lease.store_with_checkpoint(&text(1, 11), |_| Some(1000)).unwrap().unwrap();
+    let job = lease.store_with_checkpoint(&text(1, 11), |_| Some(1000)).unwrap().0.unwrap();
     replica.workers[0].compute(&text(1, 11));
     assert!(replica.workers[0].store(job).unwrap().wait().unwrap().has_checkpoint());
     let lease = replica.scheduler.lookup(&replica.scope, &text(1, 14)).unwrap();

@@ -3,10 +3,11 @@
 use std::io::{BufRead, BufReader, Read, Write};
 use std::net::TcpStream;
 use std::path::Path;
-use std::process::{Output, Stdio};
+use std::process::{Command, Output, Stdio};
 use std::time::Duration;
 
 use memra_cache::Tier;
+use memra_cache::service::Admin;
 use memra_core::Device;
 use rustix::process::Signal;
 use serde_json::Value;
@@ -38,7 +39,7 @@ fn serve(arguments: &[&str]) -> (Process, Vec<String>) {
 fn a_server_is_read_from_toml_answers_its_commands_and_flushes_when_it_ends() {
     let ((folder, socket), layout) = (place(), two_ranks(&Device::cpu()));
     let config = folder.path().join("memra.toml");
-    let toml = "\u{feff}socket = 'socket'\r\nhost = 1\r\ndisk = 'kv'\r\ndisk-size = '64 MiB'\r\npolicy = 'lru'\r\n";
+    let toml = "\u{feff}socket = 'socket'\r\nhost = 1\r\ndisk = 'kv'\r\ndisk-size = '64 MiB'\r\neviction = 'lru'\r\n";
     std::fs::write(&config, toml).unwrap();
     let arguments = ["--config", config.to_str().unwrap(), "--host", "4MiB"];
     let (mut server, _) = serve(&arguments);
@@ -71,6 +72,46 @@ fn a_server_is_read_from_toml_answers_its_commands_and_flushes_when_it_ends() {
 }
 
 #[test]
+fn a_flag_overrides_the_files_packing_either_way() {
+    for packs in [false, true] {
+        let (folder, socket) = place();
+        let config = folder.path().join("memra.toml");
+        std::fs::write(&config, format!("packing = {}\ndisk = 'kv'", !packs)).unwrap();
+        let flags = format!(
+            "--config {} --packing {packs} --host-cache 4MiB --disk-cache 8MiB --policy lru --io-timeout 2.5",
+            config.display()
+        );
+        let _server = Process::serve(&socket, &flags);
+        let mut replica = Replica::connect(&socket, &two_ranks(&Device::cpu()));
+        replica.store(&text(1, 40)).unwrap();
+        let stats = replica.scheduler.admin().stats().unwrap();
+        assert_eq!(stats.host.used_bytes < stats.host.plain_bytes, packs);
+        assert!(stats.disk.capacity_bytes > stats.host.capacity_bytes, "{stats:?}");
+    }
+}
+
+#[test]
+fn a_hangup_ends_a_server_cleanly_unless_it_was_told_to_ignore_that() {
+    for (handling, ends) in [("--default-signal=HUP", true), ("--ignore-signal=HUP", false)] {
+        let (_folder, socket) = place();
+        let mut env = Command::new("env");
+        env.arg(handling).arg(command().get_program());
+        env.args(["serve", "--host=1MiB", "--socket"]).arg(&socket).stderr(Stdio::piped());
+        let mut server = Process::start(&mut env);
+        // Its log can no longer be written, as when its terminal has closed.
+        drop(server.0.stderr.take());
+        let admin = Admin::connect(&socket, WAIT).unwrap();
+        server.signal(Signal::HUP);
+        if ends {
+            assert!(server.0.wait().unwrap().success());
+        } else {
+            std::thread::sleep(Duration::from_millis(200));
+            assert!(admin.stats().is_ok());
+        }
+    }
+}
+
+#[test]
 fn a_mistake_in_the_settings_is_named_at_once() {
     let (folder, socket) = place();
     let config = folder.path().join("memra.toml");
@@ -85,7 +126,9 @@ fn a_mistake_in_the_settings_is_named_at_once() {
         ("host = '7PiB'", "cannot pin"),
         ("host = '1MiB'\ndisk = 'kv'", "--disk-size"),
         ("host = '1MiB'\nremote = 'cache:6379'", "redis://"),
-        ("host = '1MiB'\ntimeout = 0", "timeout"),
+        ("host = '1MiB'\njob-timeout = 0", "job timeout"),
+        ("host = '1MiB'\nio-timeout = -1", "--io-timeout"),
+        ("host-cache = '1MiB'\npolicy = 'optimal'", "only `plan`"),
         ("host = '1MiB'\nlabel = ['tier=1']", "tier"),
         ("host = '1MiB'\nmetrics = 'localhost'", "not a port"),
     ] {

@@ -20,11 +20,9 @@ impl<'a> Workload<'a> {
     /// With no `stored` sizes, the model is dense and its pages can only be counted.
     pub(super) fn new(requests: &'a [Request], page_tokens: usize, stored: Option<Stored>) -> Self {
         let step = requests.iter().map(Request::block_tokens).fold(page_tokens, common_divisor);
-        let sizes = CheckpointSizes {
-            page_tokens: page_tokens / step,
-            page_bytes: stored.map_or(1, |stored| stored.page_bytes),
-            checkpoint_bytes: stored.map_or(0, |stored| stored.checkpoint_bytes),
-        };
+        let (page_bytes, checkpoint_bytes) =
+            stored.map_or((1, 0), |stored| (stored.page_bytes, stored.checkpoint_bytes));
+        let sizes = CheckpointSizes::new(page_tokens / step, page_bytes, checkpoint_bytes);
         Self { requests, step, page_tokens, sizes }
     }
 
@@ -60,7 +58,7 @@ impl<'a> Workload<'a> {
         eviction: Eviction,
     ) -> Result<u64> {
         let planner = CheckpointPlanner::new(host_bytes, self.sizes, eviction)?;
-        Ok(self.sized_hits(planner.with_disk(disk_bytes, self.page_tokens)?))
+        Ok(self.sized_hits(planner.with_key_tokens(self.page_tokens)?.with_disk(disk_bytes)?))
     }
 
     fn sum_hits(&self, mut play: impl FnMut(&Request) -> usize) -> u64 {

@@ -20,32 +20,38 @@ pub(super) struct Settings {
     #[arg(long)]
     pub(super) socket: Option<PathBuf>,
     /// The size of the host tier, such as 64GiB.
-    #[arg(long, value_name = "SIZE")]
+    #[arg(long, value_name = "SIZE", visible_alias = "host-cache")]
+    #[serde(alias = "host-cache")]
     pub(super) host: Option<Size>,
     /// The disk tier's folder.
     #[arg(long, value_name = "FOLDER")]
     pub(super) disk: Option<PathBuf>,
     /// The size of the disk tier.
-    #[arg(long, value_name = "SIZE")]
+    #[arg(long, value_name = "SIZE", visible_alias = "disk-cache")]
+    #[serde(alias = "disk-cache")]
     pub(super) disk_size: Option<Size>,
-    /// The most to write to the disk in a day, to spare the drive.
+    /// The most to write to the disk in a day, to spare the drive. It is spread evenly over the day.
     #[arg(long, value_name = "SIZE")]
     pub(super) disk_writes_per_day: Option<Size>,
     /// The remote tier, such as redis://cache:6379. Give a password in the file, not here.
     #[arg(long, value_name = "URL")]
     pub(super) remote: Option<String>,
-    /// How each tier chooses what to evict.
-    #[arg(long)]
-    pub(super) policy: Option<Policy>,
+    /// How each tier chooses what to evict [default: adaptive].
+    #[arg(long, value_name = "POLICY", visible_alias = "policy")]
+    #[serde(alias = "policy")]
+    pub(super) eviction: Option<Policy>,
     /// The share of each tier, from 0 to 1, that one tenant may have.
     #[arg(long, value_name = "SHARE")]
     pub(super) tenant_share: Option<f64>,
-    /// Keep bf16 state as it is.
-    #[arg(long)]
-    pub(super) no_packing: bool,
+    /// Whether to pack bf16 state, which loses nothing [default: true, unless the host tier is tiny].
+    #[arg(long, value_name = "BOOL")]
+    pub(super) packing: Option<bool>,
+    /// How long a load from the disk, or a round trip of a remote write, may take [default: 10].
+    #[arg(long, value_name = "SECONDS")]
+    pub(super) io_timeout: Option<f64>,
     /// How long a job may wait for its ranks, and a stopped client keep its leases [default: 30].
     #[arg(long, value_name = "SECONDS")]
-    pub(super) timeout: Option<f64>,
+    pub(super) job_timeout: Option<f64>,
     /// Offer /metrics at this port of the loopback interface, or at ADDRESS:PORT.
     #[arg(long, value_name = "PORT")]
     pub(super) metrics: Option<Address>,
@@ -100,10 +106,11 @@ impl Settings {
             disk_size: self.disk_size.or(other.disk_size),
             disk_writes_per_day: self.disk_writes_per_day.or(other.disk_writes_per_day),
             remote: self.remote.or(other.remote),
-            policy: self.policy.or(other.policy),
+            eviction: self.eviction.or(other.eviction),
             tenant_share: self.tenant_share.or(other.tenant_share),
-            no_packing: self.no_packing || other.no_packing,
-            timeout: self.timeout.or(other.timeout),
+            packing: self.packing.or(other.packing),
+            io_timeout: self.io_timeout.or(other.io_timeout),
+            job_timeout: self.job_timeout.or(other.job_timeout),
             metrics: self.metrics.or(other.metrics),
             label: if self.label.is_empty() { other.label } else { self.label },
             events: self.events.or(other.events),
