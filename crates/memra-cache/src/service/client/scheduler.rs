@@ -108,7 +108,8 @@ impl Scheduler {
     }
 
     /// Gives up a job that will not reach the ranks, so that what it holds need not wait for the
-    /// [job timeout](super::OwnerBuilder::job_timeout). It does not stop a rank that has begun.
+    /// [job timeout](crate::service::OwnerBuilder::job_timeout). It does not stop a rank that has
+    /// begun.
     pub fn cancel(&self, job: Job) {
         self.tell(&Request::Cancel(job));
     }
