@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from statistics import median, quantiles
+from statistics import mean, median, quantiles
 from typing import Any
 
 import workloads
@@ -54,9 +54,11 @@ def decode(fleet: Fleet, trials: int) -> Figures:
         for name in _in_turn(["memra", "none"], trial):
             rates[name].append(fleet[name].call("tokens_per_second", requests, BATCH))
             fleet[name].call("forget")
-    stored = fleet["memra"].call("ask", Request([*requests[BATCH].prompt, 1], 1)).cached
-    _check(stored == len(requests[BATCH].prompt), "Memra did not store while it decoded")
-    figures = _summary(rates, "tokens/s")
+    # The host tier is full by now, so its policy may have evicted some of these already.
+    again = [Request([*request.prompt, 1], 1) for request in requests]
+    kept = mean(reply.cached > 0 for reply in fleet["memra"].call("play", again, BATCH))
+    _check(kept > 0.5, "Memra did not store while it decoded")
+    figures = _summary(rates, "tokens/s") | {"last trial's prompts that hit": kept}
     return figures | {"ratio": figures["memra"]["tokens/s"] / figures["none"]["tokens/s"]}
 
 

@@ -101,6 +101,10 @@ def test_the_next_turn_hits_the_reply(dense):
     assert dense.generate([turn], salt="cold") == [(second.tokens, 0)]
 
 
+def test_a_running_request_takes_no_room_on_the_host(dense):
+    assert dense.stored_while_running(prompt(20)) == (0, 128 * 1024)
+
+
 def test_a_page_that_is_damaged_in_host_memory_fails_its_load_and_is_recomputed(dense):
     dense.forget(reset_connector=True)
     reply = assert_hits(dense, prompt(19), 128)
@@ -269,6 +273,9 @@ def test_a_replica_behind_vllm_serve_hits_what_another_stored_and_outlives_the_s
         metrics = http.get("/metrics").text
         assert sample(metrics, "vllm:memra_hit_tokens_total", 'tier="host"') == 128
         assert sample(metrics, "vllm:external_prefix_cache_hits_total") == 128
+
+        # The other replica need not wait for a reply to end.
+        assert first.stored_while_running(prompt(19)) == (128 * 1024, 128 * 1024)
 
         server.kill()
         assert complete(http, prompt(18)) == cold[1].tokens

@@ -72,7 +72,7 @@ class MemraConnector(KVConnectorBase_V1, SupportsHMA):
 
     def bind_kv_cache_manager(self, kv_cache_manager: KVCacheManager) -> None:
         super().bind_kv_cache_manager(kv_cache_manager)
-        reset = kv_cache_manager.reset_prefix_cache
+        reset, free = kv_cache_manager.reset_prefix_cache, kv_cache_manager.free
 
         # A reset fails while any block is held, and it is how trainers say that the weights have
         # changed. By default vLLM tells no connector of it.
@@ -83,7 +83,13 @@ class MemraConnector(KVConnectorBase_V1, SupportsHMA):
                 self._scheduler.reset()
             return reset()
 
+        # vLLM tells a connector of a preemption only after it has given the blocks away.
+        def save_and_free(request: Request) -> None:
+            self._scheduler.save(request)
+            free(request)
+
         kv_cache_manager.reset_prefix_cache = settle_and_reset
+        kv_cache_manager.free = save_and_free
 
     def set_xfer_handshake_metadata_pp_aware(
         self, metadata: dict[tuple[int, int], Handshake]

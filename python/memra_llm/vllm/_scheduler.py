@@ -44,7 +44,7 @@ class _Tracked:
     failed_loads: int = 0
     # Until it runs, its count of computed tokens may include a load that never lands.
     is_running: bool = False
-    # The positions still to be stored as its prefill passes them, and the last that was.
+    # The positions still to be stored as its prefill passes them, and how far the cache has it.
     planned: list[int] = field(default_factory=list)
     stored: int = 0
 
@@ -112,7 +112,9 @@ class SchedulerHalf:
         if tracked is None or tracked.lease is None:
             return
         if not load_tokens:
-            tracked.planned = self._plan(request, tracked.lease)
+            if tracked.lease.poll() != "loading":
+                tracked.stored = self._keys.last_boundary(request, tracked.lease.tokens)
+            tracked.planned = self._plan(tracked, tracked.lease)
             self._prefilling[request.request_id] = tracked
             return
         start, job = tracked.local_tokens, None
@@ -162,9 +164,13 @@ class SchedulerHalf:
             self._forget_lease(tracked)
 
     def finish(self, request: Request) -> None:
-        """Stores the request's reply, which its next turn will begin with."""
+        self.save(request)
         self._prefilling.pop(request.request_id, None)
-        tracked = self._requests.pop(request.request_id, None)
+        self._requests.pop(request.request_id, None)
+
+    def save(self, request: Request) -> None:
+        """Stores what a request has computed, when it is about to lose its blocks."""
+        tracked = self._requests.get(request.request_id)
         if (
             tracked is None
             or not tracked.is_running
@@ -223,14 +229,16 @@ class SchedulerHalf:
         tracked.lease, tracked.is_running, tracked.stored = None, False, 0
         self._prefilling.pop(tracked.request.request_id, None)
 
-    def _plan(self, request: Request, lease: SharedLease) -> list[int]:
+    def _plan(self, tracked: _Tracked, lease: SharedLease) -> list[int]:
         if self._is_recurrent:
             return []
         if self._keys.layout.needs_checkpoint:
             # One token short of the end, so that the same prompt hits.
             return lease.plan_checkpoints(dropped_suffix=1)
-        end = self._keys.last_boundary(request, request.num_tokens)
-        return [end] if end > lease.tokens or lease.poll() == "loading" else []
+        # While the request runs, this engine hits its pages on the GPU. Storing them before its end
+        # would only take room on the host, unless another engine could use them.
+        end = self._keys.last_boundary(tracked.request, tracked.request.num_tokens)
+        return [end] if self._settings.may_have_remote and end > tracked.stored else []
 
     def _store_states(self, offers: dict[str, list[tuple[int, int, int]]]) -> None:
         """Recurrent state is true at one position, so it is stored where vLLM has kept it."""

@@ -115,8 +115,20 @@ class Driver(Parts):
         self._finish([])
         return status
 
+    def stored_while_running(self, prompt: list[int]) -> tuple[int, int]:
+        """How many plain bytes the host gains from a request before its end, and in all."""
+        meter, held = self._scheduler.connector._scheduler.meter, []
+        request = self._add(prompt, 100)
+        for _ in range(12):
+            held.append(meter.read(is_idle=True).data["plain_bytes/host"])
+            self._engine.step()
+        self._engine.abort_request([request])
+        self._finish([])
+        return held[-1] - held[0], self.figures()["plain_bytes/host"] - held[0]
+
     def reset_under_a_store(self, prompt: list[int]) -> Reply:
         """Resets vLLM's prefix cache, and preempts a request whose blocks a store holds."""
+        self._add(prompt, 1)
         request = self._add(prompt, 4)
         self._engine.step()
         self._engine.step()
