@@ -29,6 +29,8 @@ def main() -> int:
     try:
         for wave in _waves(fleet, options):
             heats = [heat for heat in wave if heat[0] in results]
+            # No wave inherits the contents of a cache.
+            fleet.only([])
             fleet.only(sorted({name for _, names, _ in heats for name in names}))
             for name, _, measure in heats:
                 try:
@@ -67,12 +69,12 @@ def _waves(fleet: Fleet, options: argparse.Namespace) -> list[list[Heat]]:
         )
 
     return [
+        [against("offloader"), against("lmcache")],
         [
-            against("offloader"),
             ("vllm-cold", ["memra", "none"], lambda: measures.cold(fleet, trials)),
-            ("vllm-decode", ["memra", "none"], lambda: measures.decode(fleet, -(-trials // 2))),
+            ("vllm-decode", ["memra", "none"], lambda: measures.decode(fleet, trials)),
+            ("vllm-agents", ["agents-memra", "agents-offloader"], agents),
         ],
-        [against("lmcache"), ("vllm-agents", ["agents-memra", "agents-offloader"], agents)],
     ]
 
 
@@ -84,7 +86,7 @@ def _parse() -> argparse.Namespace:
     parser.add_argument(
         "--out", type=Path, default=Path("target/vllm"), help="a folder for results"
     )
-    parser.add_argument("--trials", type=int, default=5, help="decoding takes half as many")
+    parser.add_argument("--trials", type=int, default=9, help="of each but vllm-agents")
     parser.add_argument("--trace", type=Path, help="the agent trace, in Mooncake's format")
     parser.add_argument("--skip", type=int, default=7000, help="requests before the part played")
     parser.add_argument("--requests", type=int, default=2000, help="requests of the trace to play")
