@@ -49,7 +49,11 @@ pub(crate) fn run(bench: &Bench) {
     bench.on_gpu("packed-by-layer", |gpu| {
         packed::by_layer(bench, "packed-by-layer", gpu, &sample()?)
     });
-    for (name, pages) in [("packed-churn/2m", disk::LARGE), ("packed-churn/64k", disk::SMALL)] {
+    for (name, pages) in [
+        ("packed-churn/2m", disk::LARGE),
+        ("packed-churn/256k", (32, 1)),
+        ("packed-churn/64k", disk::SMALL),
+    ] {
         bench.on_gpu(name, |gpu| packed::after_churn(bench, name, gpu, pages, &sample()?, true));
         let name = &format!("{name}/plain");
         bench.on_gpu(name, |gpu| packed::after_churn(bench, name, gpu, pages, &sample()?, false));

@@ -22,6 +22,8 @@ pub(crate) struct Launch<'a> {
     pub(super) uploads: bool,
     /// While a packed section is being listed, its pieces.
     pub(super) section: Option<Vec<Piece>>,
+    /// The last section's list, emptied for the next.
+    pub(super) spare_pieces: Vec<Piece>,
     /// The device of each section that has been packed.
     pub(super) packed_on: Vec<usize>,
     /// Whether the sums come back to the host.
@@ -85,6 +87,7 @@ impl<'a> Launch<'a> {
             transfers,
             uploads: false,
             section: None,
+            spare_pieces: Vec::new(),
             packed_on: Vec::new(),
             returns_sums: true,
         }

@@ -2,7 +2,8 @@
 
 use std::ops::Range;
 
-use memra_pinned::{Direction, Section};
+use memra_pinned::{Direction, Piece, Section};
+use smallvec::SmallVec;
 
 use super::Launch;
 use crate::error::Result;
@@ -36,26 +37,38 @@ impl Launch<'_> {
         let (nowhere, mut offset) = (Located::contiguous(0..shape.bytes, 0), 0);
         for (part, &size) in shape.parts.iter().zip(packed.sizes()) {
             let stretches = located.within(offset..offset + size);
-            let spans: Vec<_> =
+            let spans: SmallVec<[_; 4]> =
                 stretches.map(|stretch| stretch.address..stretch.address + stretch.bytes).collect();
             offset += size;
-            self.section = Some(Vec::new());
+            self.section = Some(std::mem::take(&mut self.spare_pieces));
             let listed = list(self, part.bytes.clone(), &nowhere);
-            let pieces = self.section.take().unwrap_or_default();
+            let mut pieces = self.section.take().unwrap_or_default();
             listed?;
             let section = Section { page: slot, positions: part.bytes.clone(), spans: &spans };
-            if pieces.is_empty() {
-                continue;
+            if !pieces.is_empty() {
+                self.add_section(part.shard, direction, section, &pieces)?;
             }
-            if direction == Direction::Download {
-                // SAFETY: see the type's comment.
-                unsafe { self.transfer(part.shard).pack(section, &pieces)? };
-                self.packed_on.push(part.shard.min(self.transfers.len() - 1));
-            } else {
-                // SAFETY: as above.
-                unsafe { self.transfer(part.shard).unpack(section, &pieces)? };
-                self.uploads = true;
-            }
+            pieces.clear();
+            self.spare_pieces = pieces;
+        }
+        Ok(())
+    }
+
+    fn add_section(
+        &mut self,
+        shard: usize,
+        direction: Direction,
+        section: Section<'_>,
+        pieces: &[Piece],
+    ) -> Result<()> {
+        if direction == Direction::Download {
+            // SAFETY: see the type's comment.
+            unsafe { self.transfer(shard).pack(section, pieces)? };
+            self.packed_on.push(shard.min(self.transfers.len() - 1));
+        } else {
+            // SAFETY: as above.
+            unsafe { self.transfer(shard).unpack(section, pieces)? };
+            self.uploads = true;
         }
         Ok(())
     }

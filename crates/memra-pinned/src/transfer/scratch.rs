@@ -25,12 +25,25 @@ pub(super) struct Scratch {
     pub(super) device_sums: Option<DeviceMemory>,
     /// The grid being moved, which every warp reads.
     device_grid: Option<DeviceMemory>,
-    /// The plans of packed sections and their sizes, each buffer with how much of it is used.
-    notes: Vec<(HostMemory, usize)>,
-    /// The last holds the plan being run. Those before it were too small.
-    device_plans: Vec<DeviceMemory>,
+    /// For the plans of packed sections, and their sizes.
+    notes: Vec<Notes>,
     /// When the device will have finished with all of these.
     pub(super) busy_until: Option<Event>,
+}
+
+/// Pinned memory that is filled from its start, and as much on the device for copies of it.
+#[derive(Debug)]
+struct Notes {
+    host: HostMemory,
+    device: Option<DeviceMemory>,
+    used: usize,
+}
+
+/// Where a note is, and where it may be copied to. On the host, those are the same.
+pub(super) struct Note {
+    pub(super) host: u64,
+    pub(super) device: u64,
+    pub(super) bytes: usize,
 }
 
 impl Scratch {
@@ -54,31 +67,26 @@ impl Scratch {
         Ok(self.device_grid.insert(memory).address())
     }
 
-    /// Writes `parts` one after another to pinned memory that lasts as long as the transfer, and
-    /// returns their address. Their size is a multiple of 8.
-    pub(super) fn note(&mut self, parts: &[&[u8]]) -> Result<u64> {
+    /// Writes `parts` one after another to pinned memory that lasts as long as the transfer. Their
+    /// size is a multiple of 8.
+    pub(super) fn note(&mut self, parts: &[&[u8]]) -> Result<Note> {
         let bytes: usize = parts.iter().map(|part| part.len()).sum();
-        let found = self.notes.iter().position(|(memory, used)| memory.len() - used >= bytes);
+        let found = self.notes.iter().position(|notes| notes.host.len() - notes.used >= bytes);
         if found.is_none() {
-            let room = bytes.next_power_of_two().max(PLAN_BYTES);
-            self.notes.push((HostMemory::new(self.sums.device(), room)?, 0));
+            let (gpu, room) = (self.sums.device(), bytes.next_power_of_two().max(PLAN_BYTES));
+            let device = gpu.is_cuda().then(|| gpu.alloc(room)).transpose()?;
+            self.notes.push(Notes { host: HostMemory::new(gpu, room)?, device, used: 0 });
         }
         let index = found.unwrap_or(self.notes.len() - 1);
-        let (memory, used) = &mut self.notes[index];
-        let address = memory.address() + *used as u64;
+        let Notes { host, device, used } = &mut self.notes[index];
+        let start = *used as u64;
         for part in parts {
             // SAFETY: the buffer has room, and the device has not been given this part of it.
-            unsafe { memory.as_ptr().add(*used).as_ptr().copy_from(part.as_ptr(), part.len()) };
+            unsafe { host.as_ptr().add(*used).as_ptr().copy_from(part.as_ptr(), part.len()) };
             *used += part.len();
         }
-        Ok(address)
-    }
-
-    pub(super) fn device_plan(&mut self, device: &Device, bytes: usize) -> Result<u64> {
-        if self.device_plans.last().is_none_or(|memory| memory.len() < bytes) {
-            self.device_plans.push(device.alloc(bytes.next_power_of_two().max(PLAN_BYTES))?);
-        }
-        Ok(self.device_plans[self.device_plans.len() - 1].address())
+        let device = device.as_ref().map_or(host.address(), DeviceMemory::address);
+        Ok(Note { host: host.address() + start, device: device + start, bytes })
     }
 
     fn is_idle(&self) -> bool {
@@ -98,7 +106,7 @@ impl Shelf {
             shelf.iter().rposition(|scratch| scratch.sums.len() >= bytes && scratch.is_idle())
         {
             let mut scratch = shelf.remove(found);
-            scratch.notes.iter_mut().for_each(|(_, used)| *used = 0);
+            scratch.notes.iter_mut().for_each(|notes| notes.used = 0);
             return Ok(scratch);
         }
         drop(shelf);
@@ -109,7 +117,6 @@ impl Shelf {
             device_sums,
             device_grid: None,
             notes: Vec::new(),
-            device_plans: Vec::new(),
             busy_until: None,
         })
     }

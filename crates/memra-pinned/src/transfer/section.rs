@@ -6,8 +6,10 @@ pub(super) mod twin;
 
 use std::ops::Range;
 
+use smallvec::SmallVec;
 use strip::Strip;
 
+use super::piece::Entry;
 use super::{Direction, Piece};
 use crate::packing::tile::ALIGNMENT;
 use crate::{Error, packing};
@@ -34,7 +36,7 @@ pub(super) struct Listed {
     /// In order of offset.
     strips: Vec<Strip>,
     /// None is empty.
-    pub(super) spans: Vec<Range<u64>>,
+    pub(super) spans: SmallVec<[Range<u64>; 2]>,
     /// About how many packed bytes will cross the link.
     pub(super) crossing_bytes: u64,
     /// How many of the first packed bytes the copy engine may carry.
@@ -65,11 +67,15 @@ impl Section<'_> {
                     "a piece is of another page, lies outside it, or has rows that overlap",
                 ));
             }
-            piece.cut(|entry| {
+            let mut add = |entry: Entry| {
                 covered += entry.bytes();
                 strips.push(Strip::new(&entry, position, direction));
                 Ok::<_, Error>(())
-            })?;
+            };
+            match piece.uncut() {
+                Some(entry) => add(entry)?,
+                None => piece.cut(add)?,
+            }
         }
         if direction == Direction::Download && covered != plain_bytes {
             return Err(Error::InvalidSection("the pieces to pack do not add up to it"));
@@ -93,7 +99,7 @@ impl Section<'_> {
         })
     }
 
-    fn joined_spans(&self) -> Vec<Range<u64>> {
+    fn joined_spans(&self) -> SmallVec<[Range<u64>; 2]> {
         let neighbours = self.spans.chunk_by(|a, b| a.end == b.start);
         let joined = neighbours.map(|spans| spans[0].start..spans[spans.len() - 1].end);
         joined.filter(|span| !span.is_empty()).collect()

@@ -2,7 +2,7 @@
 
 use std::sync::atomic::Ordering;
 
-use memra_core::Launch;
+use memra_core::{Launch, Stream};
 
 use super::Transfer;
 use crate::transfer::section::plan::{Arguments, CHUNK_TILES, Plan};
@@ -40,7 +40,7 @@ impl Transfer<'_> {
     pub unsafe fn pack(&mut self, section: Section<'_>, pieces: &[Piece]) -> Result<(), Error> {
         let mut listed = self.list_section(&section, pieces, Direction::Download)?;
         // An empty section has no tile to report its size.
-        listed.packed_size = self.scratch().note(&[&0u64.to_ne_bytes()])?;
+        listed.packed_size = self.scratch().note(&[&0u64.to_ne_bytes()])?.host;
         let most = packing::most_bytes(section.plain_bytes());
         self.sizes.push((listed.packed_size, most));
         let likely =
@@ -100,15 +100,17 @@ impl Transfer<'_> {
         let (mut sections, direction) =
             (std::mem::take(&mut self.waiting.sections), self.direction);
         let Some(mut staging) = self.staging() else {
-            let plan = self.send(Plan::new(&sections, direction))?;
+            let plan = self.send(Plan::new(&sections, direction), self.stream)?;
             return Ok(self.run_plan(plan, direction)?);
         };
         let mut rest = &mut sections[..];
         while !rest.is_empty() {
             let batch = staging.plan_sections(rest, direction);
             let (now, later) = rest.split_at_mut(batch.entries);
-            // Sent first, so that it crosses the link while the stream would be waiting anyway.
-            let plan = self.send(Plan::new(now, direction))?;
+            // On any other stream, the plan would wait for its turn behind the next batch's upload.
+            let uploads = batch.any_staged && direction == Direction::Upload;
+            let carrier = if uploads { &staging.stream } else { self.stream };
+            let plan = self.send(Plan::new(now, direction), carrier)?;
             self.run_batch(&mut staging, &batch, |transfer, kernel| {
                 transfer.run_plan(plan, kernel)
             })?;
@@ -117,16 +119,14 @@ impl Transfer<'_> {
         Ok(())
     }
 
-    /// Copies a plan to the device, where every warp reads it. The twin needs no copy.
-    fn send(&mut self, plan: Plan) -> memra_core::Result<(Plan, Arguments)> {
-        let (stream, lists) = (self.stream, plan.lists());
+    /// Queues copying a plan to the device, where every warp reads it. The twin needs no copy.
+    fn send(&mut self, plan: Plan, stream: &Stream) -> memra_core::Result<(Plan, Arguments)> {
         let (scratch, mut address) = (self.scratch(), 0);
         if stream.device().is_cuda() {
-            let bytes = lists.iter().map(|list| list.len()).sum();
-            address = scratch.device_plan(stream.device(), bytes)?;
-            // SAFETY: both buffers are the scratch's and hold the lists, and the stream orders
-            // this copy after the kernels that read the plan before.
-            unsafe { stream.copy(address, scratch.note(&lists)?, bytes)? };
+            let note = scratch.note(&plan.lists())?;
+            // SAFETY: both places are the scratch's, and are for this plan alone.
+            unsafe { stream.copy(note.device, note.host, note.bytes)? };
+            address = note.device;
         }
         let arguments = plan.arguments(address, scratch.running_sums());
         Ok((plan, arguments))

@@ -74,7 +74,8 @@ pub(in crate::transfer) struct Plan {
 
 impl Plan {
     pub(in crate::transfer) fn new(sections: &[Listed], direction: Direction) -> Self {
-        let mut plan = Self::default();
+        let strips = sections.iter().map(Listed::strip_count).sum();
+        let mut plan = Self { strips: Vec::with_capacity(strips), ..Self::default() };
         for section in sections {
             let (first_span, first_chunk) = (plan.spans.len(), plan.chunks.len());
             let mut span_bytes = 0;

@@ -6,6 +6,8 @@
 
 use std::ops::Range;
 
+use smallvec::{SmallVec, smallvec};
+
 use super::{ALIGNMENT, Batch, Staging};
 use crate::transfer::Direction;
 use crate::transfer::section::Listed;
@@ -14,7 +16,7 @@ use crate::transfer::section::Listed;
 struct Stretch {
     host: Range<u64>,
     /// The spans in it, as the number of a section and of one of its spans.
-    spans: Vec<(usize, usize)>,
+    spans: SmallVec<[(usize, usize); 2]>,
 }
 
 impl Staging {
@@ -69,7 +71,8 @@ fn stretches(
             }
             let head = span.start..span.start + bytes;
             if head.end < span.end {
-                section.spans.splice(index..=index, [head.clone(), head.end..span.end]);
+                section.spans[index].start = head.end;
+                section.spans.insert(index, head.clone());
             }
             // An upload may carry small gaps. A download would overwrite them.
             let gap = if direction == Direction::Upload { bytes / 8 } else { 0 };
@@ -83,7 +86,7 @@ fn stretches(
                 }
                 _ => {
                     room -= footprint(&head);
-                    stretches.push(Stretch { host: head, spans: vec![(number, index)] });
+                    stretches.push(Stretch { host: head, spans: smallvec![(number, index)] });
                 }
             }
             wanted -= bytes;
