@@ -27,6 +27,7 @@ __all__ = [
     "State",
     "Stored",
     "Ticket",
+    "size_in_bytes",
 ]
 
 _Result = TypeVar("_Result", covariant=True)
@@ -494,3 +495,5 @@ class DeviceTensor:
         dl_device: tuple[int, int] | None = None,
         copy: bool | None = None,
     ) -> Any: ...
+
+def size_in_bytes(size: _Size) -> int: ...

@@ -40,6 +40,12 @@ argument!(Size, |object| {
     units.parse_size(&text).map(Size).map_err(refusal)
 });
 
+/// Reads a size as every class does, for code that must refuse a bad one before it can make the class.
+#[pyfunction]
+pub fn size_in_bytes(size: Size) -> u64 {
+    size.0
+}
+
 /// A time, given in seconds.
 #[derive(Clone, Copy)]
 pub struct Seconds(pub Duration);

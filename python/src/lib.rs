@@ -25,6 +25,7 @@ mod tiers;
 mod _native {
     #[pymodule_export]
     use crate::{
+        arguments::size_in_bytes,
         cache::Cache,
         layout::{DigestPrompt, Layout, Plane},
         lease::Lease,

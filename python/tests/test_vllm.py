@@ -312,6 +312,7 @@ def sample(metrics, name, label=""):
         ({}, "needs `host`"),
         (HOST | {"server": "/s"}, "`host` cannot go with `server`"),
         ({"host": 1.5}, "`host` takes str or int, not float"),
+        ({"host": "64 gigs"}, "`64 gigs` is not a size"),
         ({"host": -1}, "`host` cannot be -1"),
     ],
 )
@@ -349,6 +350,11 @@ def test_a_hub_s_model_and_an_adapter_go_by_their_files(dense, tmp_path):
     (snapshot / "model.safetensors.index.json").write_text("{}")
     assert dense.fingerprint_of(str(snapshot), tmp_path) != before
     assert dense.fingerprint_of(str(snapshot), tmp_path, time.time() - 60).startswith("unique:")
+    (snapshot / "encoder").mkdir()
+    for weights in (b"old", b"new"):
+        (snapshot / "encoder/model.safetensors").write_bytes(weights)
+        seen.append(dense.fingerprint_of(str(snapshot), tmp_path, has_media=True))
+    assert seen[-1] != seen[-2]
     for are_shared in (False, True):
         first, again, changed = dense.digests_around_a_change(snapshot, are_shared)
         assert first == again != changed
@@ -364,6 +370,26 @@ def test_new_weights_and_a_plain_reset_neither_hit_old_state_nor_spoil_it(model,
     with running(old, settings) as engine:
         kept, other = engine.generate([prompt(1), prompt(2)])
         assert (kept, other.cached) == ((before.tokens, 128), 0)
+
+
+def test_an_adapter_hits_only_its_own_state_even_if_it_is_retrained_in_place(model, tmp_path):
+    with running(model("dense"), HOST, enable_lora=True, max_lora_rank=8) as engine:
+        replies = [assert_hits(engine, prompt(1), 128)]
+        for number in (1, 2):
+            engine.use_adapter(tmp_path, number)
+            replies.append(assert_hits(engine, prompt(1), 128))
+        assert len(set(map(tuple, replies))) == 3
+
+
+def test_the_next_turn_hits_a_reply_that_was_speculated(model):
+    speculation = {"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_min": 1}
+    with running(model("dense"), HOST, speculative_config=speculation) as engine:
+        (first,) = engine.generate([prompt(1, 120)], 12)
+        turn = prompt(1, 120) + first.tokens + prompt(2, 10)
+        engine.forget()
+        (second,) = engine.generate([turn])
+        assert second.cached == 128
+        assert engine.generate([turn], salt="cold") == [(second.tokens, 0)]
 
 
 def test_packed_state_gives_the_tokens_of_vllm_s_own_hit(model):

@@ -104,7 +104,11 @@ def _weights(config: VllmConfig, model: ModelConfig) -> str:
     name = model.model_weights or model.model
     # A branch of the hub may have moved since the model was loaded.
     revision = getattr(model.hf_config, "_commit_hash", None) if name == model.model else None
-    files = _weight_files(name, revision or model.revision, config.load_config.download_dir)
+    # Some models keep their encoders of media in subfolders. Others' have only unused copies.
+    pattern = "**/*" if model.multimodal_config else "*"
+    files = _weight_files(
+        name, revision or model.revision, config.load_config.download_dir, pattern
+    )
     if not any(file.suffix != ".json" for file in files):
         raise InvalidError(
             f"MemraConnector found no files of weights for `{name}` on this machine: "
@@ -123,8 +127,10 @@ def _unshared(reason: str) -> str:
 
 def _contents(files: list[Path]) -> str:
     with ThreadPoolExecutor(8) as threads:
-        digests = threads.map(lambda file: f"{file.name}={fingerprint_files([file])}", files)
-        return hashlib.sha256(json.dumps(sorted(digests)).encode()).hexdigest()
+        digests = threads.map(
+            lambda file: f"{file.name}={fingerprint_files([file])}", sorted(files)
+        )
+        return hashlib.sha256(json.dumps(list(digests)).encode()).hexdigest()
 
 
 def _last_change(files: Iterable[Path]) -> float:
@@ -139,7 +145,9 @@ def _process_start() -> float:
     return time.time() - age + 1 / os.sysconf("SC_CLK_TCK")
 
 
-def _weight_files(name: str, revision: str | None, downloads: str | None = None) -> list[Path]:
+def _weight_files(
+    name: str, revision: str | None, downloads: str | None = None, pattern: str = "*"
+) -> list[Path]:
     from huggingface_hub import try_to_load_from_cache
 
     folder = Path(name)
@@ -158,7 +166,7 @@ def _weight_files(name: str, revision: str | None, downloads: str | None = None)
         folder = folders[0]
     return [
         path
-        for path in folder.iterdir()
+        for path in folder.glob(pattern)
         if path.suffix in _WEIGHT_SUFFIXES or path.name.endswith(_DESCRIPTIONS)
     ]
 

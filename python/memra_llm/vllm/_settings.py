@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from .._native import size_in_bytes
 from ..errors import InvalidError
 
 _SIZE, _NUMBER = (str, int), (int, float)
@@ -80,5 +81,7 @@ def _check(key: str, value: object) -> None:
         raise InvalidError(f"`{key}` is empty")
     if isinstance(value, int | float) and not value >= 0:
         raise InvalidError(f"`{key}` cannot be {value}")
+    if _TYPES[key] is _SIZE:
+        size_in_bytes(str(value))
     if key == "remote_timeout" and isinstance(value, int | float) and value > 3600:
         raise InvalidError("`remote_timeout` is in seconds, and at most 3600")

@@ -18,6 +18,7 @@ if not ON_GPU:
 
 import numpy
 from vllm import LLM, SamplingParams
+from vllm.lora.request import LoRARequest
 
 from memra_llm.vllm import MemraConnector
 
@@ -57,9 +58,14 @@ class Driver(Parts):
         self._ids = map(str, count())
         self._events: list[Any] = []
         self._preempted = 0
+        self._adapter: LoRARequest | None = None
 
     def save_model(self, kind: str, folder: Path, seed: int) -> Path:
         return models.save(kind, folder, seed)
+
+    def use_adapter(self, folder: Path, number: int) -> None:
+        """Writes an adapter, which later requests use. All have one name."""
+        self._adapter = LoRARequest("tuned", number, str(models.save_adapter(folder, number)))
 
     def start(self, model: Path, settings: dict[str, object], **arguments: object) -> None:
         # Tests empty vLLM's own blocks by a reset.
@@ -174,7 +180,8 @@ class Driver(Parts):
             temperature=0, max_tokens=new_tokens, ignore_eos=True, detokenize=False
         )
         request, given = next(self._ids), {"type": "token", "prompt_token_ids": prompt}
-        self._engine.add_request(request, given | ({"cache_salt": salt} if salt else {}), sampling)
+        given |= {"cache_salt": salt} if salt else {}
+        self._engine.add_request(request, given, sampling, lora_request=self._adapter)
         return request
 
     def _finish(self, requests: list[str]) -> list[Reply]:

@@ -1,8 +1,10 @@
 """Tiny random models, whose weights are large enough that every token depends on the context."""
 
+import json
 from pathlib import Path
 
 import torch
+from safetensors.torch import save_file
 from transformers import AutoConfig, AutoModelForCausalLM
 
 VOCABULARY = 256
@@ -60,4 +62,22 @@ def save(kind: str, folder: Path, seed: int = 0) -> Path:
     torch.manual_seed(seed)
     config = AutoConfig.for_model(**_COMMON | _KINDS[kind])
     AutoModelForCausalLM.from_config(config).save_pretrained(folder)
+    return folder
+
+
+def save_adapter(folder: Path, seed: int) -> Path:
+    """A LoRA adapter for the dense model's keys and values."""
+    torch.manual_seed(seed)
+    targets, shapes = ["k_proj", "v_proj"], {"A": (8, 64), "B": (64, 8)}
+    weights = {
+        f"base_model.model.model.layers.{layer}.self_attn.{target}.lora_{half}.weight": (
+            torch.randn(shape) * 0.3
+        )
+        for layer in range(2)
+        for target in targets
+        for half, shape in shapes.items()
+    }
+    save_file(weights, folder / "adapter_model.safetensors")
+    config = {"r": 8, "lora_alpha": 8, "target_modules": targets}
+    (folder / "adapter_config.json").write_text(json.dumps(config))
     return folder

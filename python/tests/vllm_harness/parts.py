@@ -27,9 +27,13 @@ class Parts:
         cache = SimpleNamespace(num_blocks=2, kv_cache_layout="TEST")
         return _planes._as_rows("layer", tensor, 2 * pieces, cache).flatten(1).tolist()
 
-    def fingerprint_of(self, name: str, downloads: Path, started: float = math.inf) -> str:
+    def fingerprint_of(
+        self, name: str, downloads: Path, started: float = math.inf, has_media: bool = False
+    ) -> str:
         loading = SimpleNamespace(load_format="auto", download_dir=str(downloads))
-        model = SimpleNamespace(model=name, model_weights="", revision=None, hf_config=None)
+        model = SimpleNamespace(
+            model=name, model_weights="", revision=None, hf_config=None, multimodal_config=has_media
+        )
         with patch.object(_fingerprint, "_process_start", lambda: started):
             return _fingerprint._weights(SimpleNamespace(load_config=loading), model)
 
