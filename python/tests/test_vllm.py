@@ -105,6 +105,11 @@ def test_a_running_request_takes_no_room_on_the_host(dense):
     assert dense.stored_while_running(prompt(20)) == (0, 128 * 1024)
 
 
+def test_a_prompt_is_stored_at_once_if_vllm_s_own_prefix_cache_is_off(model):
+    with running(model("dense"), HOST, enable_prefix_caching=False) as engine:
+        assert engine.stored_while_running(prompt(20)) == (128 * 1024, 128 * 1024)
+
+
 def test_a_page_that_is_damaged_in_host_memory_fails_its_load_and_is_recomputed(dense):
     dense.forget(reset_connector=True)
     reply = assert_hits(dense, prompt(19), 128)
@@ -350,11 +355,14 @@ def test_a_hub_s_model_and_an_adapter_go_by_their_files(dense, tmp_path):
     (snapshot / "model.safetensors.index.json").write_text("{}")
     assert dense.fingerprint_of(str(snapshot), tmp_path) != before
     assert dense.fingerprint_of(str(snapshot), tmp_path, time.time() - 60).startswith("unique:")
-    (snapshot / "encoder").mkdir()
+    (tmp_path / "encoder").mkdir()
+    (snapshot / "encoder").symlink_to(tmp_path / "encoder")
     for weights in (b"old", b"new"):
         (snapshot / "encoder/model.safetensors").write_bytes(weights)
         seen.append(dense.fingerprint_of(str(snapshot), tmp_path, has_media=True))
     assert seen[-1] != seen[-2]
+    shutil.copytree(tmp_path / "encoder", snapshot / "checkpoint-500")
+    assert dense.fingerprint_of(str(snapshot), tmp_path, has_media=True) == seen[-1]
     for are_shared in (False, True):
         first, again, changed = dense.digests_around_a_change(snapshot, are_shared)
         assert first == again != changed
@@ -370,6 +378,9 @@ def test_new_weights_and_a_plain_reset_neither_hit_old_state_nor_spoil_it(model,
     with running(old, settings) as engine:
         kept, other = engine.generate([prompt(1), prompt(2)])
         assert (kept, other.cached) == ((before.tokens, 128), 0)
+        # This engine runs in its caller's process, so a store at the end might never be made.
+        running_bytes, ended_bytes = engine.stored_while_running(prompt(3))
+        assert running_bytes == ended_bytes == 128 * 1024
 
 
 def test_an_adapter_hits_only_its_own_state_even_if_it_is_retrained_in_place(model, tmp_path):

@@ -7,7 +7,7 @@ import json
 import os
 import secrets
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 
@@ -30,6 +30,7 @@ _DESCRIPTIONS = (
     "quant_config.json",
     "quantize_config.json",
 )
+_DEEPEST_FOLDER = 3
 
 
 def unique() -> str:
@@ -105,10 +106,8 @@ def _weights(config: VllmConfig, model: ModelConfig) -> str:
     # A branch of the hub may have moved since the model was loaded.
     revision = getattr(model.hf_config, "_commit_hash", None) if name == model.model else None
     # Some models keep their encoders of media in subfolders. Others' have only unused copies.
-    pattern = "**/*" if model.multimodal_config else "*"
-    files = _weight_files(
-        name, revision or model.revision, config.load_config.download_dir, pattern
-    )
+    depth = _DEEPEST_FOLDER if model.multimodal_config else 0
+    files = _weight_files(name, revision or model.revision, config.load_config.download_dir, depth)
     if not any(file.suffix != ".json" for file in files):
         raise InvalidError(
             f"MemraConnector found no files of weights for `{name}` on this machine: "
@@ -146,7 +145,7 @@ def _process_start() -> float:
 
 
 def _weight_files(
-    name: str, revision: str | None, downloads: str | None = None, pattern: str = "*"
+    name: str, revision: str | None, downloads: str | None = None, depth: int = 0
 ) -> list[Path]:
     from huggingface_hub import try_to_load_from_cache
 
@@ -166,9 +165,18 @@ def _weight_files(
         folder = folders[0]
     return [
         path
-        for path in folder.glob(pattern)
+        for path in _files_in(folder, depth)
         if path.suffix in _WEIGHT_SUFFIXES or path.name.endswith(_DESCRIPTIONS)
     ]
+
+
+def _files_in(folder: Path, depth: int) -> Iterator[Path]:
+    """It follows links to folders, and leaves out hidden ones and a trainer's checkpoints."""
+    for path in folder.iterdir():
+        if not path.is_dir():
+            yield path
+        elif depth and not path.name.startswith((".", "checkpoint-")):
+            yield from _files_in(path, depth - 1)
 
 
 def _arithmetic(model: ModelConfig) -> dict[str, object]:

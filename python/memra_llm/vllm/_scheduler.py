@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import defaultdict
 from dataclasses import dataclass, field
 
+from vllm import envs
 from vllm.config import VllmConfig
 from vllm.v1.core.kv_cache_manager import KVCacheBlocks, KVCacheManager
 from vllm.v1.core.sched.output import SchedulerOutput
@@ -62,6 +63,14 @@ class SchedulerHalf:
         layout = layout_of(handshake.ranks, groups, "cpu")
         self._settings, self._keys = settings, Keys(layout, cache.hash_block_size)
         self._is_recurrent = any(group.is_recurrent for group in groups)
+        # vLLM hits a running request's pages on the GPU, so storing them before its end would only
+        # take room on the host. That is not so for other engines, or with its prefix cache off. And
+        # an engine in its caller's process may never step again once the last request has ended.
+        self._stores_prompts_early = (
+            settings.may_have_remote
+            or not config.cache_config.enable_prefix_caching
+            or (settings.outlives_engine and not envs.VLLM_ENABLE_V1_MULTIPROCESSING)
+        )
         self._client = Scheduler(handshake.socket, layout, wait=CONNECT_SECONDS)
         self._adapters = _fingerprint.Adapters(settings.outlives_engine)
         self._requests: dict[str, _Tracked] = {}
@@ -235,10 +244,8 @@ class SchedulerHalf:
         if self._keys.layout.needs_checkpoint:
             # One token short of the end, so that the same prompt hits.
             return lease.plan_checkpoints(dropped_suffix=1)
-        # While the request runs, this engine hits its pages on the GPU. Storing them before its end
-        # would only take room on the host, unless another engine could use them.
         end = self._keys.last_boundary(tracked.request, tracked.request.num_tokens)
-        return [end] if self._settings.may_have_remote and end > tracked.stored else []
+        return [end] if self._stores_prompts_early and end > tracked.stored else []
 
     def _store_states(self, offers: dict[str, list[tuple[int, int, int]]]) -> None:
         """Recurrent state is true at one position, so it is stored where vLLM has kept it."""
