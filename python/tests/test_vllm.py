@@ -132,7 +132,8 @@ def test_a_preempted_request_resumes_from_the_host(dense):
 
 
 def test_an_abort_under_a_store_or_a_load_frees_every_block_and_spoils_nothing(dense):
-    assert dense.abort_after(prompt(9), 1) == "RUNNING"
+    # With asynchronous scheduling, a step's blocks count as computed only in a later step.
+    assert dense.abort_after(prompt(9), 3) == "RUNNING"
     dense.forget()
     assert dense.abort_after(prompt(9) + prompt(10), 1) == "WAITING_FOR_REMOTE_KVS"
     dense.forget()
@@ -384,7 +385,9 @@ def test_new_weights_and_a_plain_reset_neither_hit_old_state_nor_spoil_it(model,
 
 
 def test_an_adapter_hits_only_its_own_state_even_if_it_is_retrained_in_place(model, tmp_path):
-    with running(model("dense"), HOST, enable_lora=True, max_lora_rank=8) as engine:
+    # LoRA's GPU kernels refuse float32. A cold prefill that splits at the hit rounds as a hit does.
+    arguments = {"dtype": "bfloat16", "max_num_batched_tokens": 128}
+    with running(model("dense"), HOST, enable_lora=True, max_lora_rank=8, **arguments) as engine:
         replies = [assert_hits(engine, prompt(1), 128)]
         for number in (1, 2):
             engine.use_adapter(tmp_path, number)

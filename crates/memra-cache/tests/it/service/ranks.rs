@@ -5,7 +5,7 @@ use std::time::Duration;
 use memra_cache::service::{Admin, Job, Lease, Owner, Scheduler};
 use memra_cache::{Error, Layout, LoadStatus, Metadata, Model, Plane, PlaneProblem, State, Tier};
 use memra_core::testing::{Fault, Simulator, on_every_backend};
-use memra_core::{DType, Device, ErrorKind};
+use memra_core::{DType, Device, ErrorKind, Pinning};
 use memra_pinned::wait;
 
 use super::{
@@ -33,6 +33,11 @@ on_every_backend! {
         for (layout, hit) in [(dense as fn(&_) -> _, 20), (two_ranks, 20), (hybrid, 22)] {
             let ((_folder, socket), layout) = (place(), layout(rig.device()));
             let _owner = owner(&socket).start().unwrap();
+            if rig.device().abilities().is_some_and(|card| card.pinning == Pinning::Allocated) {
+                let refusal = Worker::connect(&socket, &layout, 0).err().unwrap();
+                assert!(refusal.to_string().contains("memory that processes share"), "{refusal}");
+                continue;
+            }
             let [mut first, mut second] = [(); 2].map(|()| Replica::connect(&socket, &layout));
             assert_eq!(first.store(&text(1, 22)).unwrap(), 5 + usize::from(hit == 22));
             assert_eq!(second.store(&text(1, 22)).unwrap(), 0);
