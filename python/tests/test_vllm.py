@@ -318,7 +318,8 @@ def sample(metrics, name, label=""):
         ({}, "needs `host`"),
         (HOST | {"server": "/s"}, "`host` cannot go with `server`"),
         ({"host": 1.5}, "`host` takes str or int, not float"),
-        ({"host": "64 gigs"}, "`64 gigs` is not a size"),
+        ({"host": "64 gigs"}, "`host`: `64 gigs` is not a size"),
+        ({"host": "64"}, "`host` is only 64 bytes"),
         ({"host": -1}, "`host` cannot be -1"),
     ],
 )
@@ -356,17 +357,52 @@ def test_a_hub_s_model_and_an_adapter_go_by_their_files(dense, tmp_path):
     (snapshot / "model.safetensors.index.json").write_text("{}")
     assert dense.fingerprint_of(str(snapshot), tmp_path) != before
     assert dense.fingerprint_of(str(snapshot), tmp_path, time.time() - 60).startswith("unique:")
-    (tmp_path / "encoder").mkdir()
-    (snapshot / "encoder").symlink_to(tmp_path / "encoder")
-    for weights in (b"old", b"new"):
-        (snapshot / "encoder/model.safetensors").write_bytes(weights)
-        seen.append(dense.fingerprint_of(str(snapshot), tmp_path, has_media=True))
-    assert seen[-1] != seen[-2]
-    shutil.copytree(tmp_path / "encoder", snapshot / "checkpoint-500")
-    assert dense.fingerprint_of(str(snapshot), tmp_path, has_media=True) == seen[-1]
     for are_shared in (False, True):
         first, again, changed = dense.digests_around_a_change(snapshot, are_shared)
         assert first == again != changed
+
+
+def write_weights(folder, weights):
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / "model.safetensors").write_text(weights)
+    return folder
+
+
+def test_a_model_of_media_goes_by_its_encoders_and_by_models_kept_elsewhere(dense, tmp_path):
+    root, text = write_weights(tmp_path / "root", "own"), write_weights(tmp_path / "text", "old")
+    (root / "encoder").symlink_to(write_weights(tmp_path / "encoder", "old"))
+    write_weights(root / "spare", "spare")
+
+    def fingerprint():
+        return dense.fingerprint_of(str(root), tmp_path, has_media=True, text_model_id=str(text))
+
+    seen = [fingerprint()]
+    for change in (
+        lambda: write_weights(text, "new"),
+        lambda: write_weights(root / "encoder", "new"),
+        lambda: (root / "encoder/config.json").write_text("{}"),
+        lambda: (root / "spare").rename(root / "used"),
+    ):
+        change()
+        seen.append(fingerprint())
+    assert len(set(seen)) == 5
+
+    write_weights(root / "checkpoint-500", "unused")
+    (root / "used/dangling.pth").symlink_to(tmp_path / "gone")
+    assert fingerprint() == seen[-1]
+
+
+@pytest.mark.parametrize("is_link", [False, True])
+def test_a_folder_put_in_the_model_s_place_after_the_start_is_not_shared(dense, tmp_path, is_link):
+    old, new = (write_weights(tmp_path / name, name) for name in ("old", "new"))
+    time.sleep(0.02)
+    started = time.time()
+    time.sleep(0.02)
+    (old / "server.log").touch()
+    assert not dense.fingerprint_of(str(old), tmp_path, started).startswith("unique:")
+    old.rename(tmp_path / "older")
+    old.symlink_to(new) if is_link else new.rename(old)
+    assert dense.fingerprint_of(str(old), tmp_path, started).startswith("unique:")
 
 
 def test_new_weights_and_a_plain_reset_neither_hit_old_state_nor_spoil_it(model, tmp_path):

@@ -7,7 +7,6 @@ import json
 import os
 import secrets
 import time
-from collections.abc import Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 
@@ -16,20 +15,11 @@ from vllm.config import ModelConfig, VllmConfig
 from vllm.lora.request import LoRARequest
 
 from ..errors import InvalidError, MemraError
-from ..identity import fingerprint_files
 from ._log import logger
 from ._planes import Layer
 from ._settings import Settings
+from ._weights import WeightFiles
 
-_WEIGHT_SUFFIXES = {".safetensors", ".bin", ".pt", ".pth", ".gguf", ".tensors"}
-# The ends of the names of files that say how the weights are read, or how media are prepared.
-_DESCRIPTIONS = (
-    ".index.json",
-    "adapter_config.json",
-    "processor_config.json",
-    "quant_config.json",
-    "quantize_config.json",
-)
 _DEEPEST_FOLDER = 3
 
 
@@ -79,12 +69,12 @@ class Adapters:
     def digest(self, adapter: LoRARequest) -> str | None:
         """It is `None` until the files have been read."""
         try:
-            files = _weight_files(adapter.lora_path, None)
-            changed = _last_change(files)
+            files = WeightFiles(adapter.lora_path)
+            changed = files.last_change()
         except OSError:
             return unique()
         # Nothing says which version of files that have changed under it the engine has loaded.
-        if not self._are_shared or not files or changed > _process_start():
+        if not self._are_shared or not files.has_weights or changed > _process_start():
             return f"{self._unique}:{adapter.lora_int_id}:{changed}"
         if adapter.lora_path not in self._digests:
             self._digests[adapter.lora_path] = self._thread.submit(_adapter_digest, files)
@@ -92,9 +82,9 @@ class Adapters:
         return digest.result() if digest.done() else None
 
 
-def _adapter_digest(files: list[Path]) -> str:
+def _adapter_digest(files: WeightFiles) -> str:
     try:
-        return _contents(files)
+        return files.digest()
     except MemraError:
         return unique()
 
@@ -107,16 +97,24 @@ def _weights(config: VllmConfig, model: ModelConfig) -> str:
     revision = getattr(model.hf_config, "_commit_hash", None) if name == model.model else None
     # Some models keep their encoders of media in subfolders. Others' have only unused copies.
     depth = _DEEPEST_FOLDER if model.multimodal_config else 0
-    files = _weight_files(name, revision or model.revision, config.load_config.download_dir, depth)
-    if not any(file.suffix != ".json" for file in files):
+    sources = [(name, revision or model.revision, depth)]
+    # Ultravox takes its language model and its encoder from other repositories.
+    others = (getattr(model.hf_config, key, None) for key in ("text_model_id", "audio_model_id"))
+    sources += [(other, None, 0) for other in others if other]
+    return ",".join(_contents(*source, config.load_config.download_dir) for source in sources)
+
+
+def _contents(name: str, revision: str | None, depth: int, downloads: str | None) -> str:
+    files = WeightFiles(name, revision, downloads, depth)
+    if not files.has_weights:
         raise InvalidError(
             f"MemraConnector found no files of weights for `{name}` on this machine: "
             "set `fingerprint` to text that changes whenever the weights do"
         )
-    contents = _contents(files)
-    if Path(name).exists() and _last_change(files) > _process_start():
+    digest = files.digest()
+    if Path(name).exists() and files.last_change() > _process_start():
         return _unshared(f"the files of `{name}` have changed since it started")
-    return contents
+    return digest
 
 
 def _unshared(reason: str) -> str:
@@ -124,59 +122,11 @@ def _unshared(reason: str) -> str:
     return unique()
 
 
-def _contents(files: list[Path]) -> str:
-    with ThreadPoolExecutor(8) as threads:
-        digests = threads.map(
-            lambda file: f"{file.name}={fingerprint_files([file])}", sorted(files)
-        )
-        return hashlib.sha256(json.dumps(list(digests)).encode()).hexdigest()
-
-
-def _last_change(files: Iterable[Path]) -> float:
-    """Unlike a file's modification time, its change time cannot be set back."""
-    return max((max(file.stat().st_ctime, file.lstat().st_ctime) for file in files), default=0)
-
-
 def _process_start() -> float:
     ticks = int(Path("/proc/self/stat").read_text().rpartition(")")[2].split()[19])
     age = time.clock_gettime(time.CLOCK_BOOTTIME) - ticks / os.sysconf("SC_CLK_TCK")
     # The start is rounded down to a tick.
     return time.time() - age + 1 / os.sysconf("SC_CLK_TCK")
-
-
-def _weight_files(
-    name: str, revision: str | None, downloads: str | None = None, depth: int = 0
-) -> list[Path]:
-    from huggingface_hub import try_to_load_from_cache
-
-    folder = Path(name)
-    if folder.is_file():
-        return [folder]
-    if not folder.is_dir():
-        # vLLM downloads only some of a repository, so its snapshot is found by any one file.
-        known = ("config.json", "model.safetensors", "model.safetensors.index.json", "params.json")
-        try:
-            found = [try_to_load_from_cache(name, file, downloads, revision) for file in known]
-        except ValueError:
-            return []
-        folders = [Path(file).parent for file in found if isinstance(file, str)]
-        if not folders:
-            return []
-        folder = folders[0]
-    return [
-        path
-        for path in _files_in(folder, depth)
-        if path.suffix in _WEIGHT_SUFFIXES or path.name.endswith(_DESCRIPTIONS)
-    ]
-
-
-def _files_in(folder: Path, depth: int) -> Iterator[Path]:
-    """It follows links to folders, and leaves out hidden ones and a trainer's checkpoints."""
-    for path in folder.iterdir():
-        if not path.is_dir():
-            yield path
-        elif depth and not path.name.startswith((".", "checkpoint-")):
-            yield from _files_in(path, depth - 1)
 
 
 def _arithmetic(model: ModelConfig) -> dict[str, object]:

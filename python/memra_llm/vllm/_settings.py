@@ -82,6 +82,15 @@ def _check(key: str, value: object) -> None:
     if isinstance(value, int | float) and not value >= 0:
         raise InvalidError(f"`{key}` cannot be {value}")
     if _TYPES[key] is _SIZE:
-        size_in_bytes(str(value))
+        _check_size(key, str(value))
     if key == "remote_timeout" and isinstance(value, int | float) and value > 3600:
         raise InvalidError("`remote_timeout` is in seconds, and at most 3600")
+
+
+def _check_size(key: str, text: str) -> None:
+    try:
+        size = size_in_bytes(text)
+    except InvalidError as error:
+        raise InvalidError(f"`{key}`: {error}") from None
+    if size < 1 << 20:
+        raise InvalidError(f'`{key}` is only {size} bytes: give it a unit, as in "64GiB"')

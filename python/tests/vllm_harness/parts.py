@@ -28,11 +28,20 @@ class Parts:
         return _planes._as_rows("layer", tensor, 2 * pieces, cache).flatten(1).tolist()
 
     def fingerprint_of(
-        self, name: str, downloads: Path, started: float = math.inf, has_media: bool = False
+        self,
+        name: str,
+        downloads: Path,
+        started: float = math.inf,
+        has_media: bool = False,
+        **config: str,
     ) -> str:
         loading = SimpleNamespace(load_format="auto", download_dir=str(downloads))
         model = SimpleNamespace(
-            model=name, model_weights="", revision=None, hf_config=None, multimodal_config=has_media
+            model=name,
+            model_weights="",
+            revision=None,
+            hf_config=SimpleNamespace(**config),
+            multimodal_config=has_media,
         )
         with patch.object(_fingerprint, "_process_start", lambda: started):
             return _fingerprint._weights(SimpleNamespace(load_config=loading), model)
