@@ -10,6 +10,7 @@ from contextlib import ExitStack, closing, contextmanager
 import httpx
 import pytest
 import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer
 from vllm_harness import ON_GPU
 from vllm_harness.engine import Engine, EngineError
 
@@ -440,6 +441,22 @@ def test_the_next_turn_hits_a_reply_that_was_speculated(model):
         (second,) = engine.generate([turn])
         assert second.cached == 128
         assert engine.generate([turn], salt="cold") == [(second.tokens, 0)]
+
+
+def test_a_real_model_from_the_hub_gives_transformers_tokens_after_a_restart(tmp_path):
+    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    text = "The key is under the red pot. " + "Nothing else happened that day. " * 12
+    chat = [{"role": "user", "content": f"{text}Where is the key?"}]
+    tokenizer = AutoTokenizer.from_pretrained(name)
+    tokens = tokenizer.apply_chat_template(chat, add_generation_prompt=True)["input_ids"]
+    reference = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+    output = reference.generate(torch.tensor([tokens]), max_new_tokens=8, do_sample=False)
+    reply = output[0, len(tokens) :].tolist()
+    assert "red pot" in tokenizer.decode(reply)
+
+    for cached in (0, 96):
+        with running(name, on_disk(tmp_path), kv_cache_memory_bytes=32 << 20) as engine:
+            assert engine.generate([tokens], len(reply)) == [(reply, cached)]
 
 
 def test_packed_state_gives_the_tokens_of_vllm_s_own_hit(model):
