@@ -65,6 +65,16 @@ def assert_hits(engine, tokens, expected):
     return cold.tokens
 
 
+def assert_next_turn_hits(engine, tokens, reply_tokens, follow_up):
+    """The first turn's reply must be what takes it past 128 tokens."""
+    (first,) = engine.generate([tokens], reply_tokens)
+    turn = tokens + first.tokens + follow_up
+    engine.forget()
+    (second,) = engine.generate([turn])
+    assert second.cached == 128
+    assert engine.generate([turn], salt="cold") == [(second.tokens, 0)]
+
+
 def assert_needs_its_blocks(engine, tokens, reply):
     zeroed = engine.generate_on_zeros(tokens)
     engine.forget()
@@ -94,12 +104,7 @@ def test_only_what_vllm_lacks_is_loaded(dense):
 
 
 def test_the_next_turn_hits_the_reply(dense):
-    (first,) = dense.generate([prompt(5, 126)])
-    turn = prompt(5, 126) + first.tokens + prompt(6, 10)
-    dense.forget()
-    (second,) = dense.generate([turn])
-    assert second.cached == 128
-    assert dense.generate([turn], salt="cold") == [(second.tokens, 0)]
+    assert_next_turn_hits(dense, prompt(5, 126), 4, prompt(6, 10))
 
 
 def test_a_running_request_takes_no_room_on_the_host(dense):
@@ -435,12 +440,7 @@ def test_an_adapter_hits_only_its_own_state_even_if_it_is_retrained_in_place(mod
 def test_the_next_turn_hits_a_reply_that_was_speculated(model):
     speculation = {"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_min": 1}
     with running(model("dense"), HOST, speculative_config=speculation) as engine:
-        (first,) = engine.generate([prompt(1, 120)], 12)
-        turn = prompt(1, 120) + first.tokens + prompt(2, 10)
-        engine.forget()
-        (second,) = engine.generate([turn])
-        assert second.cached == 128
-        assert engine.generate([turn], salt="cold") == [(second.tokens, 0)]
+        assert_next_turn_hits(engine, prompt(1, 120), 12, prompt(2, 10))
 
 
 def test_a_real_model_from_the_hub_gives_transformers_tokens_after_a_restart(tmp_path):
