@@ -61,10 +61,10 @@ class Fleet(dict[str, Contender]):
         self._options = lmcache_module, overrides
 
     def only(self, names: list[str]) -> None:
-        """Stops every other contender, and starts these."""
-        for name in self.keys() - names:
-            self.pop(name).close()
-        self.update({name: Contender(name, *self._options) for name in names if name not in self})
+        """Stops every contender and starts these anew, so that none inherits a full cache."""
+        while self:
+            self.popitem()[1].close()
+        self.update({name: Contender(name, *self._options) for name in names})
         for contender in self.values():
             contender.started.exception()
 

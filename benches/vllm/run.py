@@ -29,8 +29,6 @@ def main() -> int:
     try:
         for wave in _waves(fleet, options):
             heats = [heat for heat in wave if heat[0] in results]
-            # No wave inherits the contents of a cache.
-            fleet.only([])
             fleet.only(sorted({name for _, names, _ in heats for name in names}))
             for name, _, measure in heats:
                 try:
